@@ -1,0 +1,109 @@
+# make         build build/rankscope        make test    every test
+# make run     serve MODEL on TP ranks      make lint    formatters and linters
+# make bench   speed against this machine's limits      make server-example   the load test
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+TP ?= 2
+ARGS ?=
+VENV ?= build/venv
+
+MAKEFLAGS += --jobs=$(shell nproc) --no-builtin-rules
+.DELETE_ON_ERROR:
+.SECONDARY:
+.PHONY: all run test lint format bench server-example clean
+
+CFLAGS ?= -O2 -g
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
+            -Wno-format-truncation
+# No contraction: where a product is fused is part of a result, so the kernels say it themselves.
+LANGUAGE := -std=gnu11 -D_GNU_SOURCE -I. -pthread -ffp-contract=off
+SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+LIBRARIES := -pthread -lmicrohttpd -lcjson -lcurl -lpcre2-8 -lutf8proc -lcrypto -lz -lm
+
+find = $(sort $(shell find $(wildcard $(1)) -name '$(2)'))
+SOURCES := $(filter-out server/main.c,$(call find,engine profiler server,*.c))
+C_TESTS := $(patsubst %.c,build/asan/%,$(wildcard tests/unit/test_*.c tests/ops/test_*.c))
+DRIVERS := $(patsubst %.c,build/asan/%,$(wildcard tests/support/*_driver.c))
+BENCHMARKS := $(patsubst %.c,build/release/%,$(wildcard tests/load/bench_*.c))
+
+all: build/rankscope
+
+run: build/rankscope
+	build/rankscope serve '$(MODEL)' --tensor-parallel-size $(TP) $(ARGS)
+
+# --- What a fresh machine lacks
+
+build/packages/build: scripts/install-packages
+	scripts/install-packages build
+	@mkdir -p $(@D) && touch $@
+
+build/packages/test: build/packages/build
+	scripts/install-packages test
+	@touch $@
+
+build/packages/lint: build/packages/test
+	scripts/install-packages lint
+	@touch $@
+
+$(VENV)/installed: tests/requirements.txt | build/packages/test
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --no-deps --requirement $<
+	@touch $@
+
+# --- The product, and the same under AddressSanitizer and UBSan
+
+build/release/%.o: %.c | build/packages/build
+	@mkdir -p $(@D) && echo 'CC $<'
+	@$(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+build/asan/%.o: %.c | build/packages/test
+	@mkdir -p $(@D) && echo 'CC $< (sanitized)'
+	@$(CC) $(LANGUAGE) $(WARNINGS) -Werror $(SANITIZE) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+build/release/librankscope.a: $(SOURCES:%.c=build/release/%.o)
+build/asan/librankscope.a: $(SOURCES:%.c=build/asan/%.o)
+build/%/librankscope.a:
+	@rm -f $@ && $(AR) qcs $@ $^
+
+build/rankscope: build/release/server/main.o build/release/librankscope.a
+	$(CC) $(LDFLAGS) $^ $(LIBRARIES) -o $@
+
+build/asan/rankscope: build/asan/server/main.o build/asan/librankscope.a
+	@$(CC) $(SANITIZE) $^ $(LIBRARIES) -o $@
+
+$(C_TESTS) $(DRIVERS): %: %.o build/asan/librankscope.a
+	@$(CC) $(SANITIZE) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lcmocka -o $@
+
+$(BENCHMARKS): %: %.o build/release/librankscope.a
+	@$(CC) $(LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -o $@
+
+-include $(shell find build/release build/asan -name '*.d' 2>/dev/null)
+
+# --- Tests
+
+test: $(C_TESTS) $(DRIVERS) build/rankscope build/asan/rankscope $(VENV)/installed
+	@set -e; for test in $(C_TESTS); do echo "$$test"; "$$test"; done
+	$(VENV)/bin/pytest $(ARGS)
+
+# --- Lint
+
+C_FILES := $(call find,engine profiler server tests,*.[ch])
+TIDIED := $(patsubst %.c,build/lint/%.ok,$(filter %.c,$(C_FILES)))
+
+build/lint/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy | build/packages/lint
+	@mkdir -p $(@D) && echo 'LINT $<'
+	@$(CC) $(LANGUAGE) $(WARNINGS) -Werror $(FILE_FLAGS) -fsyntax-only $<
+	@clang-tidy --quiet $< -- $(LANGUAGE) $(FILE_FLAGS) >$@ 2>&1 || { cat $@; exit 1; }
+
+lint: $(TIDIED) $(VENV)/installed | build/packages/lint
+	@clang-format --dry-run --Werror $(C_FILES)
+	scripts/check-includes
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	shellcheck .ci/run scripts/*
+
+format: $(VENV)/installed | build/packages/lint
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
+
+clean:
+	rm -rf build

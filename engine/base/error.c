@@ -1,0 +1,56 @@
+#include "engine/base/error.h"
+
+#include "engine/base/utf8.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static void make_printable(char *text) {
+    size_t length = strlen(text);
+    for (size_t at = utf8_valid_length(text, length); at < length;) {
+        text[at] = '?';
+        at += utf8_valid_length(text + at, length - at);
+    }
+    for (size_t at = 0; at < length; at++) {
+        if ((unsigned char)text[at] < ' ') {
+            text[at] = '?';
+        }
+    }
+}
+
+/* Goes through a copy, so that `cause` and the arguments may point into the old message. */
+static void compose(struct error *error, const char *cause, const char *format, va_list arguments) {
+    struct error composed;
+    vsnprintf(composed.message, sizeof composed.message, format, arguments);
+    if (cause) {
+        size_t length = strlen(composed.message);
+        snprintf(composed.message + length, sizeof composed.message - length, ": %s", cause);
+    }
+    make_printable(composed.message);
+    *error = composed;
+}
+
+void error_set(struct error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    compose(error, NULL, format, arguments);
+    va_end(arguments);
+}
+
+void error_set_errno(struct error *error, const char *format, ...) {
+    char scratch[128];
+    const char *cause = strerror_r(errno, scratch, sizeof scratch);
+    va_list arguments;
+    va_start(arguments, format);
+    compose(error, cause, format, arguments);
+    va_end(arguments);
+}
+
+void error_add_context(struct error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    compose(error, error->message, format, arguments);
+    va_end(arguments);
+}

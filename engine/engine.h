@@ -1,0 +1,119 @@
+/* The engine as the front sees it: token ids in, token ids out. It launches the ranks, schedules
+ * the sequences and keeps the ranks' queue of plans full.
+ *
+ * It has no thread and no lock. One thread owns it, and calls engine_poll whenever engine_fd is
+ * readable. Listeners run inside engine_poll, and may submit, cancel and broadcast. */
+#pragma once
+
+#include "engine/base/error.h"
+#include "engine/model/config.h"
+#include "engine/request.h"
+
+#include <stddef.h>
+
+enum {
+    MAX_RANKS = 64,
+    MAX_QUEUE_DEPTH = 64,
+    COMMAND_MAX_BYTES = 12288
+};
+
+enum device_kind {
+    DEVICE_AUTO,
+    DEVICE_CPU,
+    DEVICE_CUDA
+};
+
+/* A number left at 0 is chosen by the engine. */
+struct engine_options {
+    const char *model_directory;
+    bool dummy_weights;
+    uint64_t seed; /* of dummy weights */
+    enum device_kind device;
+    const char *cpu_isa; /* "auto", "avx512_bf16", "avx512", "avx2" or "portable" */
+    int32_t rank_count;
+    int32_t threads; /* of each rank */
+    int32_t max_model_len;
+    int32_t max_num_seqs;
+    int32_t max_num_batched_tokens;
+    int32_t block_size;
+    int64_t kv_cache_bytes; /* of each rank */
+    int32_t block_count;    /* beats kv_cache_bytes */
+    bool prefix_caching;
+    bool chunked_prefill;
+    int32_t queue_depth; /* plans in flight: 1 is serial, 2 is overlap, more is multi-step */
+    int64_t step_timeout_ns;
+};
+
+struct engine_listener {
+    void *context;
+    /* Every rank has loaded its shard: engine_submit works from now on. */
+    void (*on_ready)(void *context);
+    /* After an output that finishes its sequence, the sequence's handle is void. */
+    void (*on_output)(void *context, const struct engine_output *output);
+    /* A step's outputs have all been delivered: the moment to flush streams. */
+    void (*on_step_done)(void *context);
+};
+
+struct engine_rank {
+    int32_t pid;
+    char host[68];
+    char device[16];       /* "cpu" */
+    char device_name[112]; /* for people */
+};
+
+struct engine_status {
+    bool ready;
+    int32_t vocab_size;
+    int32_t max_model_len;
+    int32_t max_sequence_tokens; /* prompt and output: max_model_len, or less in a small KV pool */
+    int32_t rank_count;
+    const struct engine_rank *ranks;
+    int64_t planned_steps; /* steps count from 1, so this is the newest one's number */
+    int64_t finished_steps;
+    int32_t running;
+    int32_t waiting;
+    int32_t block_count;
+    int32_t blocks_in_use;
+    int64_t preemptions;
+};
+
+struct engine;
+struct sequence;
+
+/* Checks the options against the model, launches the ranks as `rankscope rank …` and returns while
+ * they load. Errors speak of the options by their flags. */
+MUST_CHECK struct engine *engine_create(const struct engine_options *options,
+                                        const struct model_config *config,
+                                        const struct engine_listener *listener,
+                                        struct error *error);
+
+/* Ends the ranks and waits for them. Sequences vanish with no further output. Takes NULL. */
+void engine_destroy(struct engine *engine);
+
+int engine_fd(const struct engine *engine);
+
+/* Handles what the ranks have sent and plans ahead; never blocks. False means that a rank failed
+ * to start, died or hung: the engine can then only be cancelled from and destroyed. */
+MUST_CHECK bool engine_poll(struct engine *engine, struct error *error);
+
+/* Queues a sequence. Refuses one that can never run: an empty prompt, an id outside the vocabulary,
+ * or more tokens than max_sequence_tokens. */
+MUST_CHECK struct sequence *
+engine_submit(struct engine *engine, const struct engine_request *request, struct error *error);
+
+/* No output for the sequence follows, and its handle is void. */
+void engine_cancel(struct engine *engine, struct sequence *sequence);
+
+struct engine_status engine_status(const struct engine *engine);
+
+/* The profiler's way to the ranks. A command rides in the plan queue, so every rank's hook gets it
+ * between the same two steps: after `planned_steps` as it is during this call. Each rank must
+ * answer each command. Fails where several earlier commands are still unanswered. */
+MUST_CHECK bool engine_broadcast(struct engine *engine, const void *command, size_t bytes,
+                                 struct error *error);
+
+typedef void engine_reply_handler(void *context, int32_t rank, const void *reply, size_t bytes);
+void engine_on_reply(struct engine *engine, engine_reply_handler *handler, void *context);
+
+/* The front's own events: planning and output processing, step by step. */
+struct trace_ring *engine_trace(struct engine *engine);

@@ -1,0 +1,60 @@
+/* A model's shape, from its config.json. Families differ only in these flags and in their rows of
+ * the weight table. The struct is pointer-free, so that the front can hand it to the ranks. */
+#pragma once
+
+#include "engine/base/error.h"
+
+enum model_family {
+    FAMILY_LLAMA,
+    FAMILY_GPT2
+};
+enum norm_kind {
+    NORM_RMS,
+    NORM_LAYER
+};
+enum activation {
+    ACTIVATION_NONE,
+    ACTIVATION_GELU,
+    ACTIVATION_GATED_SILU
+};
+enum rope_kind {
+    ROPE_NONE,
+    ROPE_PLAIN,
+    ROPE_LINEAR,
+    ROPE_LLAMA3
+};
+
+struct rope_config {
+    enum rope_kind kind; /* ROPE_NONE: positions are a learned embedding */
+    double theta;
+    double factor;
+    double low_frequency_factor;
+    double high_frequency_factor;
+    double original_positions;
+};
+
+struct model_config {
+    enum model_family family;
+    int32_t vocab_size; /* rows of the embedding; the tokenizer may have fewer */
+    int32_t hidden_size;
+    int32_t intermediate_size;
+    int32_t layer_count;
+    int32_t head_count;
+    int32_t kv_head_count;
+    int32_t head_size;
+    int32_t max_positions;
+    enum norm_kind norm;
+    float norm_epsilon;
+    enum activation activation;
+    struct rope_config rope;
+    bool attention_bias;
+    bool mlp_bias;
+    bool tied_embeddings;
+};
+
+/* Reads `directory`/config.json. Refuses, by name, what the engine cannot run. */
+MUST_CHECK bool model_config_load(const char *directory, struct model_config *config,
+                                  struct error *error);
+
+/* The angle per position of each of a head's `head_size / 2` rotated pairs. */
+void model_rope_frequencies(const struct model_config *config, float *frequencies);

@@ -1,0 +1,80 @@
+/* What goes into the engine for one sequence, and what comes out. Token ids only: no text. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    MAX_TOP_LOGPROBS = 20,
+    MAX_LOGIT_BIASES = 1024,
+    MAX_STOP_TOKENS = 256,
+    NO_LOGPROBS = -1
+};
+
+/* Applied in this order: min_tokens and biases; penalties; temperature; min_p; top_k; top_p.
+ * Log-probabilities come from the raw logits. Start from SAMPLING_DEFAULTS. */
+struct sampling {
+    uint64_t seed;            /* with a token's position, it fixes that token's draw */
+    float temperature;        /* 0 is greedy */
+    float top_p;              /* 1 is off */
+    float min_p;              /* 0 is off */
+    int32_t top_k;            /* 0 is off */
+    float repetition_penalty; /* 1 is off; over the prompt and the output */
+    float frequency_penalty;  /* 0 is off; over the output */
+    float presence_penalty;   /* 0 is off; over the output */
+    int32_t min_tokens;       /* no stop token is sampled before this many */
+    int32_t logprobs;         /* alternatives for each output token, or NO_LOGPROBS */
+    int32_t prompt_logprobs;  /* the same for each prompt token after the first */
+};
+
+#define SAMPLING_DEFAULTS                                                                          \
+    ((struct sampling){.temperature = 1,                                                           \
+                       .top_p = 1,                                                                 \
+                       .repetition_penalty = 1,                                                    \
+                       .logprobs = NO_LOGPROBS,                                                    \
+                       .prompt_logprobs = NO_LOGPROBS})
+
+struct logit_bias {
+    int32_t token;
+    float bias;
+};
+
+/* The engine copies all of it. */
+struct engine_request {
+    const int32_t *prompt;
+    int32_t prompt_length;
+    int32_t max_tokens; /* at least 1 */
+    struct sampling sampling;
+    const struct logit_bias *biases;
+    int32_t bias_count;
+    const int32_t *stop_tokens; /* end-of-sequence ids included, unless they are to be ignored */
+    int32_t stop_token_count;
+    void *owner; /* comes back with every output */
+};
+
+struct token_logprob {
+    int32_t token;
+    float logprob;
+};
+
+/* A token, and its log-probabilities where they were asked for. */
+struct sample {
+    int32_t token;
+    float logprob;
+    int32_t top_count;
+    struct token_logprob top[MAX_TOP_LOGPROBS]; /* likeliest first; ties by id */
+};
+
+enum finish_reason {
+    FINISH_NONE,
+    FINISH_STOP,
+    FINISH_LENGTH
+};
+
+struct engine_output {
+    void *owner;
+    const struct sample *sample; /* valid during the call that delivers it */
+    bool is_prompt;              /* a scored prompt token: each comes once, in order, first */
+    enum finish_reason finish;   /* FINISH_STOP: this token is one of the stop tokens */
+    int32_t cached_tokens;       /* of the prompt, found in the prefix cache */
+};
