@@ -1,0 +1,23 @@
+/* Sends one phase of a workload from the calling thread, and gathers what comes back.
+ *
+ * The generator often shares cores with the server, so it sleeps in epoll and touches only the
+ * connections that have something to read: a chunk costs the same however many streams are open. */
+#pragma once
+
+#include "server/bench/client.h"
+#include "server/bench/results.h"
+#include "server/bench/workload.h"
+
+#include <signal.h>
+
+struct load_plan {
+    const struct bench_client *client;
+    const struct workload *workload;
+    enum bench_phase phase;
+    const char *model;
+    const volatile sig_atomic_t *interrupted; /* once set, open requests are dropped uncounted */
+};
+
+/* A request that fails goes into `results`; an error means that the generator itself did. */
+MUST_CHECK bool load_run(const struct load_plan *plan, struct bench_results *results,
+                         struct error *error);

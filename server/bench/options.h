@@ -1,0 +1,54 @@
+/* The flags of `rankscope bench`. Names and defaults are those of `vllm bench serve`. */
+#pragma once
+
+#include "engine/base/macros.h"
+
+#include <stdbool.h>
+
+enum {
+    BENCH_MAX_PERCENTILES = 16,
+    BENCH_MAX_URL_BYTES = 2048
+};
+
+struct bench_options {
+    const char *base_url;
+    const char *host;
+    int32_t port;
+    const char *backend;
+    const char *endpoint; /* never NULL once read */
+    const char *model;
+    const char *served_model_name;
+    const char *api_key;
+
+    const char *dataset_name;
+    const char *dataset_path;
+    int32_t random_input_tokens;
+    int32_t random_output_tokens;
+    int32_t random_prefix_tokens;
+    int32_t random_vocab_size;
+    int32_t custom_output_tokens;
+    int64_t seed;
+    bool ignore_eos;
+    double temperature; /* negative: the server's default */
+
+    int32_t request_count; /* 0: the dataset decides */
+    int32_t warmup_count;
+    int32_t max_concurrency; /* 0: no limit */
+    double requests_per_s;
+    double timeout_s;
+
+    const char *percentile_list;
+    bool profile;
+    bool json;
+    bool hide_progress;
+
+    /* Worked out from the flags. */
+    char root_url[BENCH_MAX_URL_BYTES]; /* what precedes a route's path */
+    bool chat;
+    double percentiles[BENCH_MAX_PERCENTILES];
+    int percentile_count;
+};
+
+/* As flags_read: false means that the command is over, and should return `*exit_status`. */
+MUST_CHECK bool bench_options_read(int argc, char **argv, struct bench_options *options,
+                                   int *exit_status);

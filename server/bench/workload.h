@@ -1,0 +1,27 @@
+/* What to send and when. A request depends only on the flags, its phase and its index. */
+#pragma once
+
+#include "engine/base/buffer.h"
+#include "engine/base/error.h"
+#include "server/bench/options.h"
+
+enum bench_phase {
+    PHASE_WARMUP, /* shares nothing with a measured prompt but the --random-prefix-len tokens */
+    PHASE_MEASURED
+};
+
+struct workload;
+
+/* Reads and checks the dataset. `options` must outlive the workload. */
+MUST_CHECK struct workload *workload_create(const struct bench_options *options,
+                                            struct error *error);
+void workload_destroy(struct workload *workload);
+
+int32_t workload_request_count(const struct workload *workload, enum bench_phase phase);
+
+/* The time from the arrival of request `index` to that of the next. */
+int64_t workload_gap_ns(const struct workload *workload, enum bench_phase phase, int32_t index);
+
+/* Appends a request's JSON. Returns its prompt's length if that is token ids, and otherwise 0. */
+int64_t workload_write_request(const struct workload *workload, enum bench_phase phase,
+                               int32_t index, const char *model, struct buffer *body);
