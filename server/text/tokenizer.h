@@ -24,3 +24,6 @@ MUST_CHECK bool tokenizer_encode(const struct tokenizer *tokenizer, const char *
 
 /* The bytes that a token stands for, which need not be whole characters; none for an unknown id. */
 const char *tokenizer_token_bytes(const struct tokenizer *tokenizer, int32_t id, size_t *length);
+
+/* Whether `skip_special_tokens` leaves this token out. */
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t id);

@@ -1,0 +1,36 @@
+/* Byte-pair encoding of one word, in O(n log n) of its length. */
+#pragma once
+
+#include "server/text/tokenizer/vocabulary.h"
+
+struct bpe {
+    const struct vocabulary *vocabulary;
+    struct bpe_merge *merges; /* [merge_mask + 1]: an open hash table by pair of ids */
+    uint32_t merge_mask;
+    int32_t byte_ids[256]; /* a byte that the vocabulary lacks has `unknown_id` */
+    int32_t unknown_id;    /* -1: such bytes are dropped */
+    bool fuse_unknown;
+    bool ignore_merges; /* a word that is a token is taken whole */
+    size_t longest_token_bytes;
+};
+
+/* One thread's working memory, kept from word to word. Starts zeroed. */
+struct bpe_scratch {
+    struct bpe_symbol *symbols; /* [capacity] */
+    uint64_t *heap;             /* [2 * capacity] */
+    size_t capacity;
+    size_t heap_length;
+    struct buffer spelling;
+};
+
+/* Reads the "model" into a zeroed `bpe`, which must be freed even after a failure. The vocabulary
+ * must outlive it. */
+MUST_CHECK bool bpe_load(struct bpe *bpe, const cJSON *model, const struct vocabulary *vocabulary,
+                         struct error *error);
+void bpe_free(struct bpe *bpe);
+
+/* Appends a word's ids. Where they do not fit, it fails with `ids->failed` set and no message: for
+ * a word that is far too long, before any merging is done. */
+MUST_CHECK bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word,
+                           size_t length, struct buffer *ids, struct error *error);
+void bpe_scratch_free(struct bpe_scratch *scratch);

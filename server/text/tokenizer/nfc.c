@@ -1,0 +1,96 @@
+/* utf8proc decomposes and composes. The step between, putting marks in order, is done here, since
+ * utf8proc's is quadratic: a prompt of one letter and a million accents would take it an hour. */
+#include "server/text/tokenizer/nfc.h"
+
+#include <stdlib.h>
+#include <utf8proc.h>
+
+enum {
+    MAX_DECOMPOSITION = 4,
+    CHARACTER_BITS = 21,
+    CLASS_SHIFT = 56,
+};
+
+static int combining_class(int32_t character) {
+    return utf8proc_get_property(character)->combining_class;
+}
+
+static int compare_keys(const void *first, const void *second) {
+    uint64_t a = *(const uint64_t *)first;
+    uint64_t b = *(const uint64_t *)second;
+    return (a > b) - (a < b);
+}
+
+/* A stable sort by combining class: each key is the class, the position and the character. */
+static bool sort_marks(int32_t *marks, size_t count) {
+    uint64_t *keys = malloc(count * sizeof *keys);
+    if (!keys) {
+        return false;
+    }
+    for (size_t at = 0; at < count; at++) {
+        uint64_t class = combining_class(marks[at]);
+        keys[at] = class << CLASS_SHIFT | (uint64_t)at << CHARACTER_BITS | marks[at];
+    }
+    qsort(keys, count, sizeof *keys, compare_keys);
+    for (size_t at = 0; at < count; at++) {
+        marks[at] = keys[at] & ((1 << CHARACTER_BITS) - 1);
+    }
+    free(keys);
+    return true;
+}
+
+static bool order_marks(int32_t *characters, size_t count) {
+    for (size_t start = 0, end = 0; start < count; start = ++end) {
+        while (end < count && combining_class(characters[end]) > 0) {
+            end++;
+        }
+        if (end - start > 1 && !sort_marks(characters + start, end - start)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool append_normalized(const char *text, size_t length, struct buffer *characters,
+                              struct buffer *normalized) {
+    buffer_clear(characters);
+    for (size_t at = 0; at < length;) {
+        int32_t character;
+        int32_t parts[MAX_DECOMPOSITION];
+        at += utf8proc_iterate((const uint8_t *)text + at, length - at, &character);
+        size_t count =
+            utf8proc_decompose_char(character, parts, COUNT_OF(parts), UTF8PROC_DECOMPOSE, NULL);
+        buffer_append(characters, parts, count * sizeof *parts);
+    }
+    int32_t *decomposed = (int32_t *)characters->data;
+    size_t count = characters->length / sizeof *decomposed;
+    if (characters->failed || !order_marks(decomposed, count)) {
+        return false;
+    }
+    size_t bytes = utf8proc_reencode(decomposed, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+    buffer_append(normalized, decomposed, bytes);
+    return true;
+}
+
+/* Only the runs outside ASCII can change, each with the one character before it. */
+bool nfc_normalize(const char *text, size_t length, struct buffer *normalized) {
+    buffer_clear(normalized);
+    struct buffer characters = buffer_make(SIZE_MAX);
+    bool ok = true;
+    size_t copied = 0;
+    for (size_t at = 0; ok && at < length; at++) {
+        if ((uint8_t)text[at] < 0x80) {
+            continue;
+        }
+        size_t start = at > 0 ? at - 1 : 0;
+        while (at < length && (uint8_t)text[at] >= 0x80) {
+            at++;
+        }
+        buffer_append(normalized, text + copied, start - copied);
+        ok = append_normalized(text + start, at - start, &characters, normalized);
+        copied = at;
+    }
+    buffer_append(normalized, text + copied, length - copied);
+    buffer_free(&characters);
+    return ok && !normalized->failed;
+}
