@@ -1,0 +1,58 @@
+/* What the two halves of the recursive-descent parser share: a cursor over the tokens. */
+#pragma once
+
+#include "server/text/jinja/lexer.h"
+#include "server/text/jinja/tree.h"
+
+struct parser {
+    struct run *run;
+    const struct token *token;
+    unsigned special_names; /* mentioned so far in the macro being read */
+};
+
+typedef struct node *parse_function(struct parser *parser);
+
+/* Whether the token is this name or symbol. */
+static inline bool token_is(const struct token *token, const char *spelling) {
+    return (token->kind == TOKEN_NAME || token->kind == TOKEN_SYMBOL) &&
+           text_is(token->text, spelling);
+}
+
+static inline bool parser_accept(struct parser *parser, const char *spelling) {
+    bool found = token_is(parser->token, spelling);
+    parser->token += found;
+    return found;
+}
+
+/* Puts a node at the end of a chain, and returns the new end. */
+static inline struct node **chain_append(struct node **end, struct node *node) {
+    *end = node;
+    return &node->next;
+}
+
+/* parser.c */
+
+_Noreturn void jinja_fail_syntax(const struct parser *parser, const char *expected);
+void jinja_expect(struct parser *parser, const char *spelling);
+struct text jinja_expect_name(struct parser *parser);
+
+/* A node on the line of the current token. */
+struct node *jinja_node(struct parser *parser, enum node_kind kind, struct node *left);
+struct node *jinja_literal(struct parser *parser, struct value value);
+
+/* The chain of items between commas, up to and including `closer`. */
+struct node *jinja_parse_items(struct parser *parser, parse_function *parse_item,
+                               const char *closer);
+
+/* One item, or a tuple of them if a comma follows it. */
+struct node *jinja_parse_tuple(struct parser *parser, parse_function *parse_item);
+
+/* parse_expression.c */
+
+struct node *jinja_parse_expression(struct parser *parser);
+
+/* An expression that stops before an `if`. */
+struct node *jinja_parse_unconditional(struct parser *parser);
+
+/* `name(arguments) | name(arguments) ...`, applied to `input`. */
+struct node *jinja_parse_filters(struct parser *parser, struct node *input);

@@ -1,0 +1,163 @@
+/* The values of a template, which behave as Python's do under jinja2. They are small, are passed
+ * by copy, and point into a run's arena, the template or the JSON given to the render. Only
+ * namespaces, loops and generators ever change. */
+#pragma once
+
+#include "server/text/jinja/text.h"
+
+#include <cjson/cJSON.h>
+
+enum value_kind {
+    VALUE_ABSENT, /* an argument that was left out; a template never sees it */
+    VALUE_UNDEFINED,
+    VALUE_NONE,
+    VALUE_BOOLEAN,
+    VALUE_INTEGER,
+    VALUE_FLOAT,
+    VALUE_LONG_INTEGER, /* from JSON, past 64 bits: it prints exactly but does no arithmetic */
+    VALUE_STRING,
+    VALUE_LIST,
+    VALUE_TUPLE,
+    VALUE_GENERATOR, /* what `map` and `select` give: always true, of no length, read once */
+    VALUE_DICT,
+    VALUE_NAMESPACE,
+    VALUE_LOOP,
+    VALUE_MACRO,
+    VALUE_FUNCTION,
+};
+
+struct list {
+    const struct value *items;
+    size_t count;
+};
+
+struct value {
+    enum value_kind kind;
+    bool markup; /* a string marked safe, which escapes what is added to it */
+    union {
+        int64_t integer; /* booleans too */
+        double real;
+        struct text text; /* also a long integer's digits, and the name of what is undefined */
+        struct list list; /* tuples too */
+        struct list *unread;
+        struct dict *dict; /* namespaces too */
+        struct loop *loop;
+        const struct macro *macro;
+        const struct builtin *function;
+    };
+    union {
+        struct store *store;      /* of a sum of strings or lists, so that it can grow in place */
+        const char *complaint;    /* why a value is undefined */
+        const struct value *self; /* what a function is a method of, or NULL */
+    };
+};
+
+struct entry {
+    struct value key;
+    struct value value;
+};
+
+/* Keeps the order of insertion. All zeros is an empty one. */
+struct dict {
+    struct entry *entries;
+    size_t count;
+    size_t capacity;
+    uint32_t *slots; /* in large dicts: a hash table of entry numbers, from 1 */
+};
+
+static inline struct value value_undefined(struct text name, const char *complaint) {
+    return (struct value){.kind = VALUE_UNDEFINED, .text = name, .complaint = complaint};
+}
+
+static inline struct value value_none(void) {
+    return (struct value){.kind = VALUE_NONE};
+}
+
+static inline struct value value_boolean(bool truth) {
+    return (struct value){.kind = VALUE_BOOLEAN, .integer = truth};
+}
+
+static inline struct value value_integer(int64_t integer) {
+    return (struct value){.kind = VALUE_INTEGER, .integer = integer};
+}
+
+static inline struct value value_float(double real) {
+    return (struct value){.kind = VALUE_FLOAT, .real = real};
+}
+
+static inline struct value value_string(struct text text) {
+    return (struct value){.kind = VALUE_STRING, .text = text};
+}
+
+static inline struct value value_list(enum value_kind kind, struct list list) {
+    return (struct value){.kind = kind, .list = list};
+}
+
+static inline bool value_is_whole(struct value value) {
+    return value.kind == VALUE_BOOLEAN || value.kind == VALUE_INTEGER;
+}
+
+static inline bool value_is_number(struct value value) {
+    return value_is_whole(value) || value.kind == VALUE_FLOAT;
+}
+
+static inline bool value_is_array(struct value value) {
+    return value.kind == VALUE_LIST || value.kind == VALUE_TUPLE;
+}
+
+/* Whether an optional argument has a value other than None. */
+static inline bool value_is_given(struct value value) {
+    return value.kind != VALUE_ABSENT && value.kind != VALUE_NONE;
+}
+
+/* A list is built by pushing onto a store. */
+static inline void jinja_push(struct run *run, struct store *items, struct value item) {
+    jinja_append(run, items, &item, sizeof item);
+}
+
+static inline struct list list_stored(const struct store *items) {
+    return (struct list){(const struct value *)items->data, items->length / sizeof(struct value)};
+}
+
+/* value.c */
+
+/* Strings point into `json`, which must outlive the run. */
+struct value jinja_from_json(struct run *run, const cJSON *json);
+struct value jinja_pair(struct run *run, struct value first, struct value second);
+struct value jinja_generator(struct run *run, struct list items);
+const char *jinja_type_name(struct value value);
+
+/* Fails with what was `expected` instead, or with why the value is undefined. */
+_Noreturn void jinja_fail_type(struct run *run, struct value value, const char *expected);
+void jinja_require_defined(struct run *run, struct value value);
+int64_t jinja_as_integer(struct run *run, struct value value);
+int64_t jinja_integer_or(struct run *run, struct value value, int64_t fallback);
+double jinja_as_real(struct run *run, struct value value);
+struct text jinja_as_text(struct run *run, struct value value);
+
+bool jinja_is_true(struct value value);
+bool jinja_equal(struct run *run, struct value left, struct value right);
+
+/* Negative, zero or positive; NaN where a float is. */
+double jinja_order(struct run *run, struct value left, struct value right);
+int64_t jinja_length(struct run *run, struct value value);
+
+/* What a loop over the value would see. */
+struct list jinja_iterate(struct run *run, struct value value);
+
+/* dict.c */
+
+struct value jinja_dict(struct run *run);
+
+/* NULL where the key is absent. The pointer holds until the dict next grows. */
+struct value *jinja_dict_find(struct run *run, const struct dict *dict, struct value key);
+void jinja_dict_set(struct run *run, struct dict *dict, struct value key, struct value value);
+void jinja_dict_clear(struct dict *dict);
+
+/* The (key, value) tuples. */
+struct list jinja_dict_items(struct run *run, const struct dict *dict);
+
+/* sort.c */
+
+/* A stable sort of `items` by the `keys` beside them. */
+struct list jinja_sort(struct run *run, struct list items, struct list keys, bool reverse);
