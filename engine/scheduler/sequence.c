@@ -1,0 +1,129 @@
+#include "engine/scheduler/sequence.h"
+
+#include "engine/base/macros.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(sizeof(struct logit_bias) == 2 * sizeof(int32_t), "a bias is two words of a plan");
+
+/* Returns the end of the copy. */
+static int32_t *copy_words(int32_t *to, const void *from, int64_t count) {
+    if (count > 0) {
+        memcpy(to, from, count * sizeof *to);
+    }
+    return to + count;
+}
+
+struct sequence *sequence_create(const struct engine_request *request, int32_t block_size) {
+    const struct sampling *sampling = &request->sampling;
+    int32_t max_length = request->prompt_length + request->max_tokens;
+    int64_t max_blocks = divide_up(max_length, block_size);
+    int64_t words = 2 * request->bias_count + request->stop_token_count + max_blocks + max_length;
+    struct sequence *sequence = malloc(sizeof *sequence + words * sizeof(int32_t));
+    if (!sequence) {
+        return NULL;
+    }
+    *sequence = (struct sequence){
+        .needs_logits = sampling->temperature > 0 || sampling->logprobs != NO_LOGPROBS ||
+                        sampling_has_penalty(sampling) || sampling->min_tokens > 0 ||
+                        request->bias_count > 0,
+        .prompt_length = request->prompt_length,
+        .known_length = request->prompt_length,
+        .max_length = max_length,
+        .scored_length = sampling->prompt_logprobs == NO_LOGPROBS ? request->prompt_length : 1,
+        .cached_tokens = -1,
+        .owner = request->owner,
+        .sampling = *sampling,
+        .bias_count = request->bias_count,
+        .stop_token_count = request->stop_token_count,
+    };
+    int32_t *lists = (int32_t *)(sequence + 1);
+    sequence->biases = (struct logit_bias *)lists;
+    sequence->stop_tokens = copy_words(lists, request->biases, 2 * request->bias_count);
+    sequence->blocks =
+        copy_words(sequence->stop_tokens, request->stop_tokens, request->stop_token_count);
+    sequence->tokens = sequence->blocks + max_blocks;
+    copy_words(sequence->tokens, request->prompt, request->prompt_length);
+    return sequence;
+}
+
+enum finish_reason sequence_append(struct sequence *sequence, int32_t token) {
+    sequence->tokens[sequence->known_length++] = token;
+    for (int32_t index = 0; index < sequence->stop_token_count; index++) {
+        if (token == sequence->stop_tokens[index]) {
+            return FINISH_STOP;
+        }
+    }
+    return sequence->known_length == sequence->max_length ? FINISH_LENGTH : FINISH_NONE;
+}
+
+static struct plan_load describe_load(const struct sequence *sequence, const struct plan *plan) {
+    return (struct plan_load){
+        .sampling = sequence->sampling,
+        .slot = sequence->slot,
+        .prompt_length = sequence->prompt_length,
+        .first_word = plan->word_count,
+        .bias_count = sequence->bias_count,
+        .stop_token_count = sequence->sampling.min_tokens > 0 ? sequence->stop_token_count : 0,
+        .history_length = sampling_has_penalty(&sequence->sampling) ? sequence->known_length : 0,
+    };
+}
+
+bool sequence_load_fits(const struct sequence *sequence, const struct plan *plan) {
+    struct plan_load load = describe_load(sequence, plan);
+    return load.first_word + 2 * load.bias_count + load.stop_token_count + load.history_length <=
+           plan->word_capacity;
+}
+
+void sequence_plan_load(const struct sequence *sequence, struct plan *plan) {
+    struct plan_load load = describe_load(sequence, plan);
+    plan_loads(plan)[plan->load_count++] = load;
+    int32_t *end = plan_words(plan) + load.first_word;
+    end = copy_words(end, sequence->biases, 2 * load.bias_count);
+    end = copy_words(end, sequence->stop_tokens, load.stop_token_count);
+    end = copy_words(end, sequence->tokens, load.history_length);
+    plan->word_count = end - plan_words(plan);
+}
+
+static void plan_sample(const struct sequence *sequence, const struct plan_chunk *chunk,
+                        int32_t position, int32_t target, struct plan *plan) {
+    plan_samples(plan)[plan->sample_count++] = (struct plan_sample){
+        .row = chunk->first_row + position - 1 - chunk->position,
+        .slot = sequence->slot,
+        .position = position,
+        .target = target,
+        .needs_logits = sequence->needs_logits || target != NO_TOKEN,
+    };
+}
+
+void sequence_plan_chunk(struct sequence *sequence, int32_t row_count, struct plan *plan) {
+    struct plan_chunk chunk = {
+        .first_row = plan->row_count,
+        .row_count = row_count,
+        .position = sequence->planned_length,
+        .block_table = plan->block_count,
+    };
+    plan_chunks(plan)[plan->chunk_count++] = chunk;
+    plan->decode_count += row_count == 1 && chunk.position >= sequence->prompt_length;
+
+    if (chunk.position < sequence->known_length) {
+        copy_words(plan_tokens(plan) + chunk.first_row, sequence->tokens + chunk.position,
+                   row_count);
+    } else {
+        plan_tokens(plan)[chunk.first_row] = plan_token_of_slot(sequence->slot);
+    }
+    plan->row_count += row_count;
+    copy_words(plan_blocks(plan) + chunk.block_table, sequence->blocks, sequence->block_count);
+    plan->block_count += sequence->block_count;
+
+    int32_t end = chunk.position + row_count;
+    while (sequence->scored_length < sequence->prompt_length && sequence->scored_length <= end) {
+        int32_t position = sequence->scored_length++;
+        plan_sample(sequence, &chunk, position, sequence->tokens[position], plan);
+    }
+    if (end >= sequence->known_length) {
+        plan_sample(sequence, &chunk, end, NO_TOKEN, plan);
+    }
+    sequence->planned_length = end;
+}
