@@ -11,7 +11,7 @@ MAKEFLAGS += --jobs=$(shell nproc) --no-builtin-rules
 .SECONDARY:
 .PHONY: all run test lint format bench server-example clean
 
-CFLAGS ?= -O2 -g
+CFLAGS ?= -O3 -g
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
             -Wno-format-truncation
 # No contraction: where a product is fused is part of a result, so the kernels say it themselves.
@@ -24,6 +24,15 @@ SOURCES := $(filter-out server/main.c,$(call find,engine profiler server,*.c))
 C_TESTS := $(patsubst %.c,build/asan/%,$(wildcard tests/unit/test_*.c tests/ops/test_*.c))
 DRIVERS := $(patsubst %.c,build/asan/%,$(wildcard tests/support/*_driver.c))
 BENCHMARKS := $(patsubst %.c,build/release/%,$(wildcard tests/load/bench_*.c))
+
+# Only the kernel tables are built for more than the base instruction set; they are picked at run time.
+KERNELS := engine/backend/cpu/kernels
+ifneq ($(shell uname -m),x86_64)
+SOURCES := $(filter-out $(KERNELS)/x86_%,$(SOURCES))
+endif
+%/x86_avx2.o %/x86_avx2.ok: FILE_FLAGS := -mavx2 -mfma
+%/x86_avx512.o %/x86_avx512.ok: FILE_FLAGS := -mavx512f
+%/x86_avx512_bf16.o %/x86_avx512_bf16.ok: FILE_FLAGS := -mavx512f -mavx512bf16
 
 all: build/rankscope
 
@@ -86,10 +95,10 @@ test: $(C_TESTS) $(DRIVERS) build/rankscope build/asan/rankscope $(VENV)/install
 
 # --- Lint
 
-C_FILES := $(call find,engine profiler server tests,*.[ch])
+C_FILES := $(call find,engine profiler server tests,*.[ch]) $(call find,engine,*.inc)
 TIDIED := $(patsubst %.c,build/lint/%.ok,$(filter %.c,$(C_FILES)))
 
-build/lint/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy | build/packages/lint
+build/lint/%.ok: %.c $(filter-out %.c,$(C_FILES)) .clang-tidy | build/packages/lint
 	@mkdir -p $(@D) && echo 'LINT $<'
 	@$(CC) $(LANGUAGE) $(WARNINGS) -Werror $(FILE_FLAGS) -fsyntax-only $<
 	@clang-tidy --quiet $< -- $(LANGUAGE) $(FILE_FLAGS) >$@ 2>&1 || { cat $@; exit 1; }

@@ -4,6 +4,10 @@
 
 #include "engine/base/error.h"
 
+enum {
+    MAX_HEAD_SIZE = 512
+};
+
 enum model_family {
     FAMILY_LLAMA,
     FAMILY_GPT2

@@ -1,0 +1,148 @@
+/* What a device must do for the forward pass: one table, at the transformer's level.
+ *
+ * Memory is taken at load, belongs to the back end, and lasts until it is destroyed. Between
+ * begin_step and finish_step, operations enqueue work: they never allocate and report no error. The
+ * first error is kept for finish_step. One thread of a rank calls all of it. */
+#pragma once
+
+#include "engine/base/error.h"
+#include "engine/model/config.h"
+#include "engine/plan.h"
+#include "engine/trace/trace.h"
+
+/* Logits are computed, gathered and sampled for at most this many rows at a time. */
+enum {
+    LOGIT_TILE_ROWS = 64
+};
+
+/* One rank's share of the model, as far as a device must know it. */
+struct backend_shape {
+    int32_t layer_count;
+    int32_t head_count; /* query heads; each KV head serves the same number of them */
+    int32_t kv_head_count;
+    int32_t head_size;
+    int32_t max_width;   /* of any linear's input */
+    int32_t vocab_size;  /* of the whole model */
+    int32_t vocab_shard; /* columns on each rank; those past vocab_size are padding */
+};
+
+struct backend_options {
+    int32_t rank;
+    int32_t rank_count;
+    struct backend_shape shape;
+    struct plan_limits limits;
+    const float *rope_frequencies; /* [head_size / 2], or NULL for no rotation */
+    int32_t threads;
+    const char *cpu_isa;
+    void *collective_memory; /* shm_comm_bytes(), shared by the ranks */
+    int64_t timeout_ns;
+    struct trace_ring *trace;
+};
+
+/* Rows of values on the device. */
+struct activations {
+    void *data;
+    int32_t width;
+};
+
+enum precision {
+    PRECISION_NATIVE,
+    PRECISION_FLOAT
+};
+
+/* A weight matrix of `outputs` rows by `inputs` columns, an even number, as the loader offers it. A
+ * gated one has twice the rows: all the gates, then all the values. */
+struct matrix_source {
+    int32_t outputs;
+    int32_t inputs;
+    enum activation activation;
+    const float *bias; /* one for each row, or NULL */
+    /* Writes a row as bfloat16. Several threads may call at once. */
+    void (*read_row)(const void *context, int32_t row, uint16_t *values);
+    const void *context;
+};
+
+/* The same on the device, in a layout of the back end's choosing. */
+struct matrix {
+    int32_t outputs;
+    int32_t inputs;
+    enum activation activation;
+    void *weights;
+    float *bias;
+};
+
+struct norm {
+    enum norm_kind kind;
+    float epsilon;
+    const float *scale;
+    const float *shift; /* or NULL */
+};
+
+/* A rank's rows of an embedding: it yields zeros for the others, and an all-reduce completes it. */
+struct embedding {
+    struct matrix matrix; /* no weights: the model has no such embedding */
+    int32_t first_row;
+};
+
+struct backend {
+    const struct backend_ops *ops;
+    const char *device; /* "cpu" */
+    char name[112];     /* for people */
+    int32_t activation_bytes;
+};
+
+struct backend_ops {
+    void (*destroy)(struct backend *backend);
+
+    /* Loading. */
+    bool (*allocate)(struct backend *backend, int64_t rows, int32_t width, enum precision precision,
+                     struct activations *activations, struct error *error);
+    const float *(*load_vector)(struct backend *backend, const float *values, int32_t count,
+                                struct error *error);
+    bool (*load_matrix)(struct backend *backend, const struct matrix_source *source,
+                        struct matrix *matrix, struct error *error);
+    /* Makes the KV cache: of `*block_count` blocks, or where that is 0 of as many as fit in
+     * `budget_bytes`, or where that is 0 too of as many as suit the device. */
+    bool (*allocate_kv)(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
+                        struct error *error);
+
+    /* A step. The plan must last until finish_step, which waits, and returns the plan's samples. */
+    void (*begin_step)(struct backend *backend, const struct plan *plan);
+    const struct sample *(*finish_step)(struct backend *backend, struct error *error);
+    /* Names the work that follows, up to the next mark; the back end times it. */
+    void (*mark)(struct backend *backend, enum trace_kind kind, int32_t layer, int64_t first_value,
+                 int64_t second_value);
+
+    /* On all of the step's rows. */
+    void (*embed)(struct backend *backend, const struct embedding *tokens,
+                  const struct embedding *positions, struct activations output);
+    /* residual += *addend, if there is one; output = norm(residual). */
+    void (*add_norm)(struct backend *backend, struct activations residual,
+                     const struct activations *addend, const struct norm *norm,
+                     struct activations output);
+    /* A row of `qkv` is its query heads, its key heads and its value heads. Rotates the queries in
+     * place, and stores the rotated keys and the values in the cache. */
+    void (*store_kv)(struct backend *backend, int32_t layer, struct activations qkv);
+    void (*attention)(struct backend *backend, int32_t layer, struct activations qkv,
+                      struct activations output);
+
+    /* On the first `rows` rows. */
+    void (*linear)(struct backend *backend, const struct matrix *matrix, struct activations input,
+                   int32_t rows, struct activations output);
+    void (*all_reduce)(struct backend *backend, struct activations values, int32_t rows);
+    /* `gathered` is [rank_count][rows][width], in floats. */
+    void (*all_gather)(struct backend *backend, struct activations values, int32_t rows,
+                       struct activations gathered);
+
+    /* On `count` of the plan's samples, from `first` on. */
+    void (*select_rows)(struct backend *backend, struct activations input, int32_t first,
+                        int32_t count, struct activations output);
+    /* Reduces this rank's logits to each row's `struct token_logprob`: its best token and logit. */
+    void (*find_best)(struct backend *backend, struct activations logits, int32_t count,
+                      struct activations best);
+    /* Each takes all the ranks' parts, as all_gather leaves them. */
+    void (*sample_best)(struct backend *backend, struct activations best, int32_t first,
+                        int32_t count);
+    void (*sample_logits)(struct backend *backend, struct activations logits, int32_t first,
+                          int32_t count);
+};

@@ -1,0 +1,212 @@
+#include "engine/backend/cpu/cpu.h"
+
+#include "engine/backend/cpu/state.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    ROWS_PER_TASK = KV_TILE_TOKENS
+};
+
+struct row_runs {
+    row_task *function;
+    const void *job;
+    int32_t rows;
+};
+
+static void run_rows(const void *job, int32_t task, int32_t thread) {
+    (void)thread;
+    const struct row_runs *runs = job;
+    int32_t end = min_i64((task + 1) * ROWS_PER_TASK, runs->rows);
+    for (int32_t row = task * ROWS_PER_TASK; row < end; row++) {
+        runs->function(runs->job, row);
+    }
+}
+
+void cpu_for_rows(struct cpu *cpu, row_task *function, const void *job, int32_t rows) {
+    struct row_runs runs = {function, job, rows};
+    pool_run(cpu->pool, run_rows, &runs, divide_up(rows, ROWS_PER_TASK));
+}
+
+static void destroy(struct backend *backend) {
+    struct cpu *cpu = cpu_of(backend);
+    pool_destroy(cpu->pool);
+    arena_free(&cpu->weights);
+    arena_free(&cpu->workspace);
+    free(cpu);
+}
+
+static bool allocate(struct backend *backend, int64_t rows, int32_t width, enum precision precision,
+                     struct activations *activations, struct error *error) {
+    (void)precision;
+    activations->width = width;
+    activations->data =
+        arena_allocate(&cpu_of(backend)->workspace, rows * width * sizeof(float), error);
+    return activations->data != NULL;
+}
+
+static const float *load_vector(struct backend *backend, const float *values, int32_t count,
+                                struct error *error) {
+    float *copy = arena_allocate(&cpu_of(backend)->weights, count * sizeof *values, error);
+    return copy ? memcpy(copy, values, count * sizeof *values) : NULL;
+}
+
+static void begin_step(struct backend *backend, const struct plan *plan) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu->plan = plan;
+    for (int32_t index = 0; index < plan->chunk_count; index++) {
+        const struct plan_chunk *chunk = &plan_chunks(plan)[index];
+        for (int32_t row = 0; row < chunk->row_count; row++) {
+            cpu->row_chunks[chunk->first_row + row] = index;
+        }
+    }
+    sampler_begin_step(cpu);
+    attention_begin_step(cpu);
+}
+
+/* Returns the time, which is also when the next span starts. */
+static int64_t close_span(struct cpu *cpu) {
+    int64_t now_ns = clock_now_ns();
+    if (cpu->span_open) {
+        trace_close(cpu->options.trace, now_ns);
+    }
+    cpu->span_open = false;
+    return now_ns;
+}
+
+static void mark(struct backend *backend, enum trace_kind kind, int32_t layer, int64_t first_value,
+                 int64_t second_value) {
+    struct cpu *cpu = cpu_of(backend);
+    struct trace_event event = {
+        .start_ns = close_span(cpu),
+        .values = {first_value, second_value},
+        .step = cpu->plan->step,
+        .layer = layer,
+        .kind = kind,
+    };
+    trace_open(cpu->options.trace, &event);
+    cpu->span_open = true;
+}
+
+static const struct sample *finish_step(struct backend *backend, struct error *error) {
+    struct cpu *cpu = cpu_of(backend);
+    close_span(cpu);
+    if (cpu->failed) {
+        *error = cpu->error;
+        return NULL;
+    }
+    return cpu->samples;
+}
+
+struct norm_job {
+    const struct kernels *kernels;
+    struct row_norm norm;
+    struct activations residual;
+    const struct activations *addend;
+    struct activations output;
+};
+
+static void norm_row(const void *argument, int32_t row) {
+    const struct norm_job *job = argument;
+    job->kernels->add_norm(&job->norm, row_of(job->residual, row),
+                           job->addend ? row_of(*job->addend, row) : NULL,
+                           row_of(job->output, row));
+}
+
+static void add_norm(struct backend *backend, struct activations residual,
+                     const struct activations *addend, const struct norm *norm,
+                     struct activations output) {
+    struct cpu *cpu = cpu_of(backend);
+    struct row_norm row_norm = {residual.width, norm->kind == NORM_LAYER, norm->epsilon,
+                                norm->scale, norm->shift};
+    struct norm_job job = {cpu->kernels, row_norm, residual, addend, output};
+    cpu_for_rows(cpu, norm_row, &job, cpu->plan->row_count);
+}
+
+static void all_reduce(struct backend *backend, struct activations values, int32_t rows) {
+    struct cpu *cpu = cpu_of(backend);
+    int64_t count = (int64_t)rows * values.width;
+    cpu->failed = cpu->failed || !shm_all_reduce(&cpu->comm, values.data, count, &cpu->error);
+}
+
+static void all_gather(struct backend *backend, struct activations values, int32_t rows,
+                       struct activations gathered) {
+    struct cpu *cpu = cpu_of(backend);
+    int64_t count = (int64_t)rows * values.width;
+    cpu->failed =
+        cpu->failed || !shm_all_gather(&cpu->comm, values.data, count, gathered.data, &cpu->error);
+}
+
+static void select_rows(struct backend *backend, struct activations input, int32_t first,
+                        int32_t count, struct activations output) {
+    const struct plan_sample *samples = plan_samples(cpu_of(backend)->plan) + first;
+    for (int32_t index = 0; index < count; index++) {
+        memcpy(row_of(output, index), row_of(input, samples[index].row),
+               input.width * sizeof(float));
+    }
+}
+
+static const struct backend_ops OPS = {
+    .destroy = destroy,
+    .allocate = allocate,
+    .load_vector = load_vector,
+    .load_matrix = cpu_load_matrix,
+    .allocate_kv = cpu_allocate_kv,
+    .begin_step = begin_step,
+    .finish_step = finish_step,
+    .mark = mark,
+    .embed = cpu_embed,
+    .add_norm = add_norm,
+    .store_kv = cpu_store_kv,
+    .attention = cpu_attention,
+    .linear = cpu_linear,
+    .all_reduce = all_reduce,
+    .all_gather = all_gather,
+    .select_rows = select_rows,
+    .find_best = cpu_find_best,
+    .sample_best = cpu_sample_best,
+    .sample_logits = cpu_sample_logits,
+};
+
+static bool take_workspace(struct cpu *cpu, struct error *error) {
+    int64_t rows = max_i64(cpu->options.limits.max_rows, LOGIT_TILE_ROWS);
+    int64_t rounded_values = cpu->kernels->round_input ? rows * cpu->options.shape.max_width : 0;
+    return TAKE_WORKSPACE(cpu, cpu->row_chunks, rows, error) &&
+           TAKE_WORKSPACE(cpu, cpu->samples, rows, error) &&
+           TAKE_WORKSPACE(cpu, cpu->rounded_input, rounded_values, error) &&
+           attention_create(cpu, error) && sampler_create(cpu, error);
+}
+
+struct backend *cpu_backend_create_on(const struct kernels *kernels,
+                                      const struct backend_options *options, struct error *error) {
+    struct cpu *cpu = calloc(1, sizeof *cpu);
+    if (!cpu) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    cpu->backend =
+        (struct backend){.ops = &OPS, .device = "cpu", .activation_bytes = sizeof(float)};
+    snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s, %d thread%s)", kernels->name,
+             options->threads, options->threads == 1 ? "" : "s");
+    cpu->options = *options;
+    cpu->kernels = kernels;
+    cpu->comm = (struct shm_comm){
+        .ports = options->collective_memory,
+        .rank = options->rank,
+        .rank_count = options->rank_count,
+        .timeout_ns = options->timeout_ns,
+    };
+    cpu->pool = pool_create(options->threads, error);
+    if (!cpu->pool || !take_workspace(cpu, error)) {
+        destroy(&cpu->backend);
+        return NULL;
+    }
+    return &cpu->backend;
+}
+
+struct backend *cpu_backend_create(const struct backend_options *options, struct error *error) {
+    const struct kernels *kernels = kernels_select(options->cpu_isa, error);
+    return kernels ? cpu_backend_create_on(kernels, options, error) : NULL;
+}

@@ -1,0 +1,167 @@
+/* Attention over the paged cache, for a tile of queries that share a KV head: scores, softmax, and
+ * the weighted sum of values. Keys and values are always read back from the cache, and summed by
+ * absolute position, so a row's result does not depend on how its sequence was chunked. */
+
+enum {
+    SCORE_VECTORS = LANES < KV_TILE_TOKENS ? 2 : 1,
+    VALUE_GROUP = 2 * LANES
+};
+
+/* Steps through a head's tiles without dividing. */
+struct tile_cursor {
+    const struct kv_head *head;
+    int32_t block;
+    int32_t tile;
+};
+
+INLINE bf16_pair *next_tile(struct tile_cursor *cursor) {
+    const struct kv_head *head = cursor->head;
+    bf16_pair *keys = head->base + head->blocks[cursor->block] * head->block_stride +
+                      cursor->tile * kv_tile_pairs(head->head_size, LANES);
+    if (++cursor->tile == head->tiles_per_block) {
+        cursor->tile = 0;
+        cursor->block++;
+    }
+    return keys;
+}
+
+/* From a tile's keys to the values of the group that starts at `element`. */
+INLINE int64_t values_offset(const struct kv_head *head, int32_t element) {
+    return (head->head_size + element) / 2 * KV_TILE_TOKENS;
+}
+
+INLINE bf16_pair make_pair(float first, float second) {
+    return bf16_from_float(first) | (bf16_pair)bf16_from_float(second) << 16;
+}
+
+static void store_kv(const struct kv_head *head, int32_t position, const float *key,
+                     const float *value) {
+    int32_t tile = position / KV_TILE_TOKENS;
+    int32_t token = position % KV_TILE_TOKENS;
+    int32_t size = head->head_size;
+    struct tile_cursor cursor = {head, tile / head->tiles_per_block, tile % head->tiles_per_block};
+    bf16_pair *keys = next_tile(&cursor);
+    for (int32_t pair = 0; pair < size / 2; pair++) {
+        keys[pair * KV_TILE_TOKENS + token] = make_pair(key[2 * pair], key[2 * pair + 1]);
+    }
+    for (int32_t element = 0; element < size; element += VALUE_GROUP) {
+        floats first = load_up_to(value + element, size - element, 0);
+        int32_t left = size - element - LANES;
+        floats second = left > 0 ? load_up_to(value + element + LANES, left, 0) : splat(0);
+        bf16_pair *values = keys + values_offset(head, element) + token * LANES;
+        for (int lane = 0; lane < LANES; lane++) {
+            values[lane] = make_pair(first[lane], second[lane]);
+        }
+    }
+}
+
+struct attention_pass {
+    const struct kv_head *head;
+    const struct attention_tile *tile;
+    int32_t length; /* tokens that the last row sees */
+    float *scores;  /* [rows][stride] */
+    int64_t stride;
+    float totals[TILE_ROWS]; /* of each row's exponentiated scores */
+};
+
+/* Blocks are scattered, so the hardware cannot guess the next tile: it is fetched meanwhile. */
+INLINE void score_keys(int rows, const struct attention_pass *pass, const bf16_pair *keys,
+                       const bf16_pair *upcoming, float *scores) {
+    floats sums[TILE_ROWS][SCORE_VECTORS] = {0};
+    int64_t to_values = values_offset(pass->head, 0);
+    for (int64_t element = 0; element < pass->head->head_size; element += 2) {
+        __builtin_prefetch(upcoming, 0, 2);
+        __builtin_prefetch(upcoming + to_values, 0, 2);
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            OPAQUE(keys);
+            UNROLL
+            for (int row = 0; row < rows; row++) {
+                floats query = splat(pass->tile->queries[row][element + half]);
+                UNROLL
+                for (int vector = 0; vector < SCORE_VECTORS; vector++) {
+                    sums[row][vector] = MULTIPLY_ADD(query, load_half(keys + vector * LANES, half),
+                                                     sums[row][vector]);
+                }
+            }
+        }
+        keys += KV_TILE_TOKENS;
+        upcoming += KV_TILE_TOKENS;
+    }
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int vector = 0; vector < SCORE_VECTORS; vector++) {
+            store(scores + row * pass->stride + vector * LANES, sums[row][vector]);
+        }
+    }
+}
+
+INLINE void score_all(int rows, const struct attention_pass *pass) {
+    struct tile_cursor cursor = {.head = pass->head};
+    const bf16_pair *keys = next_tile(&cursor);
+    for (int32_t first = 0; first < pass->length; first += KV_TILE_TOKENS) {
+        const bf16_pair *upcoming =
+            first + KV_TILE_TOKENS < pass->length ? next_tile(&cursor) : keys;
+        for (int32_t token = 0; token < KV_TILE_TOKENS; token += SCORE_VECTORS * LANES) {
+            score_keys(rows, pass, keys + token, upcoming, pass->scores + first + token);
+        }
+        keys = upcoming;
+    }
+}
+
+/* One group of every row's output. It stops at the last row's own token: the rest of that tile is
+ * another sequence's leavings, and even a zero weight would let a NaN through. */
+INLINE void weigh_values(int rows, const struct attention_pass *pass, int32_t element) {
+    floats sums[TILE_ROWS][2] = {0};
+    struct tile_cursor cursor = {.head = pass->head};
+    for (int32_t first = 0; first < pass->length; first += KV_TILE_TOKENS) {
+        const bf16_pair *values = next_tile(&cursor) + values_offset(pass->head, element);
+        int64_t end = min_i64(first + KV_TILE_TOKENS, pass->length);
+        for (int64_t token = first; token < end; token++, values += LANES) {
+            UNROLL
+            for (int row = 0; row < rows; row++) {
+                floats weight = splat(pass->scores[row * pass->stride + token]);
+                sums[row][0] = MULTIPLY_ADD(weight, load_half(values, 0), sums[row][0]);
+                sums[row][1] = MULTIPLY_ADD(weight, load_half(values, 1), sums[row][1]);
+            }
+        }
+    }
+    _Alignas(CACHE_LINE_BYTES) float results[TILE_ROWS][VALUE_GROUP];
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        store(results[row], sums[row][0] / pass->totals[row]);
+        store(results[row] + LANES, sums[row][1] / pass->totals[row]);
+    }
+    int32_t left = pass->head->head_size - element;
+    for (int row = 0; row < rows; row++) {
+        for (int32_t at = 0; at < VALUE_GROUP && at < left; at += LANES) {
+            store_up_to(pass->tile->outputs[row] + element + at, left - at,
+                        load(results[row] + at));
+        }
+    }
+}
+
+static void attend(const struct kv_head *head, const struct attention_tile *tile, float *scores) {
+    struct attention_pass pass = {
+        .head = head,
+        .tile = tile,
+        .length = tile->positions[tile->rows - 1] + 1,
+        .scores = scores,
+    };
+    pass.stride = attention_scratch_floats(pass.length) / TILE_ROWS;
+    WITH_CONSTANT_ROWS(tile->rows, score_all, &pass)
+
+    int32_t padded = round_up(pass.length, LANES);
+    float scale = 1 / sqrtf(head->head_size);
+    for (int32_t row = 0; row < tile->rows; row++) {
+        float *own = scores + row * pass.stride;
+        for (int32_t token = tile->positions[row] + 1; token < padded; token++) {
+            own[token] = -INFINITY;
+        }
+        pass.totals[row] = exponentiate(own, padded, largest(own, padded), scale, own);
+    }
+    for (int32_t element = 0; element < head->head_size; element += VALUE_GROUP) {
+        WITH_CONSTANT_ROWS(tile->rows, weigh_values, &pass, element)
+    }
+}

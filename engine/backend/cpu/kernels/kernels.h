@@ -1,0 +1,96 @@
+/* The CPU's inner loops, as one table for each instruction set. All are built from the same source
+ * (kernels.inc) at a different vector width, and picked at run time.
+ *
+ * Every output is summed in an order that depends only on its own indices, never on how many rows
+ * are computed with it. That is what makes a request's result independent of its batch. */
+#pragma once
+
+#include "engine/base/error.h"
+#include "engine/model/config.h"
+
+#include <stddef.h>
+
+enum {
+    TILE_ROWS = 6,       /* of the register tile */
+    PANEL_MAX_ROWS = 96, /* of one multiply_panel */
+    PANEL_VECTORS = 4,   /* a panel's width; a gated one has two of gates, then two of values */
+    MAX_LANES = 16,
+    KV_TILE_TOKENS = 16, /* blocks are made of whole tiles */
+};
+
+/* Weights are held as pairs of bfloat16, the first in the low half. One shift or mask makes floats
+ * of a vector of them, and AVX-512 BF16 multiplies them as they are. */
+typedef uint32_t bf16_pair;
+
+struct panel_product {
+    const void *input; /* [rows][inputs] floats, or bfloat16 where the table has round_input */
+    int32_t rows;
+    int32_t inputs;
+    const bf16_pair *weights; /* [inputs / 2][panel width] */
+    const float *bias;        /* [panel width], or NULL */
+    enum activation activation;
+    float *output;
+    int64_t output_stride;
+    int32_t columns; /* to store */
+};
+
+/* One KV head of one sequence in one layer. A tile is its keys, [head_size / 2][tile tokens] pairs,
+ * then its values, [value groups][tile tokens][lanes] pairs, of elements i and i + lanes. */
+struct kv_head {
+    bf16_pair *base;
+    const int32_t *blocks;
+    int64_t block_stride; /* in pairs */
+    int32_t tiles_per_block;
+    int32_t head_size;
+};
+
+/* Up to TILE_ROWS queries of one KV head, in rising order of position. */
+struct attention_tile {
+    int32_t rows;
+    int32_t positions[TILE_ROWS];
+    const float *queries[TILE_ROWS];
+    float *outputs[TILE_ROWS];
+};
+
+struct row_norm {
+    int32_t width;
+    bool centre; /* subtract the mean */
+    float epsilon;
+    const float *scale;
+    const float *shift; /* or NULL */
+};
+
+struct kernels {
+    const char *name;
+    int32_t lanes;
+    /* NULL where products take floats. */
+    void (*round_input)(const float *values, int64_t count, uint16_t *rounded);
+    void (*multiply_panel)(const struct panel_product *product);
+    void (*store_kv)(const struct kv_head *head, int32_t position, const float *key,
+                     const float *value);
+    /* `scores` is scratch of attention_scratch_floats(). */
+    void (*attend)(const struct kv_head *head, const struct attention_tile *tile, float *scores);
+    void (*add_norm)(const struct row_norm *norm, float *residual, const float *addend,
+                     float *output);
+    /* The first of the largest values; 0 where none is comparable. */
+    int32_t (*argmax)(const float *values, int32_t count);
+    /* results = exp((values - max) * scale); returns their sum. */
+    float (*exponentiate)(const float *values, int32_t count, float max, float scale,
+                          float *results);
+
+    /* The machine's ceilings, by the instructions that products use. Each returns a meaningless
+     * sum. */
+    float (*stream)(const void *memory, int64_t bytes);
+    float (*saturate)(int64_t flops);
+};
+
+static inline int64_t kv_tile_pairs(int32_t head_size, int32_t lanes) {
+    return (head_size + round_up(head_size, 2 * lanes)) / 2 * KV_TILE_TOKENS;
+}
+
+static inline int64_t attention_scratch_floats(int32_t max_length) {
+    return TILE_ROWS * (round_up(max_length, KV_TILE_TOKENS) + KV_TILE_TOKENS);
+}
+
+/* `name` is a table's, or "auto" for the fastest that this CPU runs. */
+MUST_CHECK const struct kernels *kernels_select(const char *name, struct error *error);

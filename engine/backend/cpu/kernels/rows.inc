@@ -1,0 +1,85 @@
+/* Work on one row of floats. */
+
+static void add_norm(const struct row_norm *norm, float *residual, const float *addend,
+                     float *output) {
+    int32_t width = norm->width;
+    floats sums = splat(0);
+    for (int32_t at = 0; at < width; at += LANES) {
+        floats values = load_up_to(residual + at, width - at, 0);
+        if (addend) {
+            values += load_up_to(addend + at, width - at, 0);
+            store_up_to(residual + at, width - at, values);
+        }
+        sums += values;
+    }
+    float mean = norm->centre ? sum_lanes(sums) / width : 0;
+    floats squares = splat(0);
+    for (int32_t at = 0; at < width; at += LANES) {
+        floats centred = load_up_to(residual + at, width - at, mean) - mean;
+        squares = MULTIPLY_ADD(centred, centred, squares);
+    }
+    float inverse = 1 / sqrtf(sum_lanes(squares) / width + norm->epsilon);
+    for (int32_t at = 0; at < width; at += LANES) {
+        floats values = (load_up_to(residual + at, width - at, 0) - mean) * inverse;
+        values *= load_up_to(norm->scale + at, width - at, 0);
+        if (norm->shift) {
+            values += load_up_to(norm->shift + at, width - at, 0);
+        }
+        store_up_to(output + at, width - at, values);
+    }
+}
+
+INLINE float largest(const float *values, int32_t count) {
+    enum {
+        CHAINS = 4
+    };
+    floats best[CHAINS] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
+    for (int32_t first = 0; first < count; first += CHAINS * LANES) {
+        UNROLL
+        for (int chain = 0; chain < CHAINS; chain++) {
+            int32_t at = first + chain * LANES;
+            floats next = at < count ? load_up_to(values + at, count - at, -INFINITY) : best[chain];
+            best[chain] = choose((words)(next > best[chain]), next, best[chain]);
+        }
+    }
+    UNROLL
+    for (int chain = 1; chain < CHAINS; chain++) {
+        best[0] = choose((words)(best[chain] > best[0]), best[chain], best[0]);
+    }
+    float max = -INFINITY;
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++) {
+        max = best[0][lane] > max ? best[0][lane] : max;
+    }
+    return max;
+}
+
+static int32_t argmax(const float *values, int32_t count) {
+    enum {
+        RUN = 512
+    };
+    float max = -INFINITY;
+    int32_t best = 0;
+    for (int32_t first = 0; first < count; first += RUN) {
+        float run_max = largest(values + first, min_i64(RUN, count - first));
+        if (run_max > max) {
+            max = run_max;
+            best = first;
+        }
+    }
+    while (max > -INFINITY && values[best] != max) {
+        best++;
+    }
+    return best;
+}
+
+static float exponentiate(const float *values, int32_t count, float max, float scale,
+                          float *results) {
+    floats sums = splat(0);
+    for (int32_t at = 0; at < count; at += LANES) {
+        floats powers = exponential((load_up_to(values + at, count - at, -INFINITY) - max) * scale);
+        store_up_to(results + at, count - at, powers);
+        sums += powers;
+    }
+    return sum_lanes(sums);
+}

@@ -1,0 +1,9 @@
+#include <immintrin.h>
+
+#define KERNELS avx512_bf16
+#define LANES 16
+#define TILE_VECTORS 4
+#define MULTIPLY_ADD _mm512_fmadd_ps
+#define MULTIPLY_ADD_PAIRS(a, b, sum) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
+
+#include "engine/backend/cpu/kernels/kernels.inc"

@@ -1,0 +1,119 @@
+#include "engine/backend/cpu/pool.h"
+
+#include "engine/base/counter.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct worker {
+    _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t tasks; /* unclaimed: end << 32 | first */
+    struct pool *pool;
+    pthread_t thread;
+};
+
+struct pool {
+    struct counter jobs_posted;
+    struct counter tasks_done;
+    /* Read only after claiming a task, and so never while the next job is being written. */
+    pool_task *function;
+    const void *job;
+    uint32_t tasks_posted;
+    atomic_bool closing;
+    int32_t thread_count; /* running, the owner included */
+    struct worker workers[];
+};
+
+/* A task from either end of a worker's run, or -1. */
+static int32_t claim(struct worker *worker, bool from_start) {
+    uint64_t tasks = atomic_load_explicit(&worker->tasks, memory_order_relaxed);
+    while ((uint32_t)tasks < tasks >> 32) {
+        uint64_t rest = from_start ? tasks + 1 : tasks - (UINT64_C(1) << 32);
+        if (atomic_compare_exchange_weak(&worker->tasks, &tasks, rest)) {
+            return from_start ? (int32_t)(uint32_t)tasks : (int32_t)(rest >> 32);
+        }
+    }
+    return -1;
+}
+
+static void work(struct pool *pool, int32_t thread) {
+    uint32_t done = 0;
+    for (int32_t offset = 0; offset < pool->thread_count; offset++) {
+        struct worker *owner = &pool->workers[(thread + offset) % pool->thread_count];
+        for (int32_t task; (task = claim(owner, offset == 0)) >= 0; done++) {
+            pool->function(pool->job, task, thread);
+        }
+    }
+    if (done > 0) {
+        counter_add(&pool->tasks_done, done);
+    }
+}
+
+static void *worker_main(void *argument) {
+    struct worker *worker = argument;
+    struct pool *pool = worker->pool;
+    pthread_setname_np(pthread_self(), "compute");
+    for (uint32_t seen = 0; counter_wait(&pool->jobs_posted, seen + 1, NO_DEADLINE);) {
+        seen = counter_read(&pool->jobs_posted);
+        if (atomic_load(&pool->closing)) {
+            break;
+        }
+        work(pool, worker - pool->workers);
+    }
+    return NULL;
+}
+
+struct pool *pool_create(int32_t thread_count, struct error *error) {
+    size_t bytes = sizeof(struct pool) + thread_count * sizeof(struct worker);
+    struct pool *pool = aligned_alloc(CACHE_LINE_BYTES, bytes);
+    if (!pool) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    memset(pool, 0, bytes);
+    for (pool->thread_count = 1; pool->thread_count < thread_count; pool->thread_count++) {
+        struct worker *worker = &pool->workers[pool->thread_count];
+        worker->pool = pool;
+        errno = pthread_create(&worker->thread, NULL, worker_main, worker);
+        if (errno != 0) {
+            error_set_errno(error, "cannot start %d threads (--threads)", thread_count);
+            pool_destroy(pool);
+            return NULL;
+        }
+    }
+    return pool;
+}
+
+void pool_destroy(struct pool *pool) {
+    if (!pool) {
+        return;
+    }
+    atomic_store(&pool->closing, true);
+    counter_add(&pool->jobs_posted, 1);
+    for (int32_t thread = 1; thread < pool->thread_count; thread++) {
+        pthread_join(pool->workers[thread].thread, NULL);
+    }
+    free(pool);
+}
+
+void pool_run(struct pool *pool, pool_task *function, const void *job, int32_t task_count) {
+    if (task_count == 1 || pool->thread_count == 1) {
+        for (int32_t task = 0; task < task_count; task++) {
+            function(job, task, 0);
+        }
+        return;
+    }
+    pool->function = function;
+    pool->job = job;
+    pool->tasks_posted += task_count;
+    for (int64_t thread = 0; thread < pool->thread_count; thread++) {
+        uint64_t first = divide_up(thread * task_count, pool->thread_count);
+        uint64_t end = divide_up((thread + 1) * task_count, pool->thread_count);
+        atomic_store_explicit(&pool->workers[thread].tasks, end << 32 | first,
+                              memory_order_release);
+    }
+    counter_add(&pool->jobs_posted, 1);
+    work(pool, 0);
+    counter_wait(&pool->tasks_done, pool->tasks_posted, NO_DEADLINE);
+}

@@ -1,0 +1,75 @@
+#include "engine/comm/shm.h"
+
+#include "engine/base/clock.h"
+#include "engine/base/counter.h"
+
+#include <string.h>
+
+enum {
+    PIECE_VALUES = 32 * 1024
+};
+
+/* Two pieces are enough: a rank that has seen all peers arrive at exchange n + 1 knows that they
+ * have finished reading exchange n. */
+struct shm_port {
+    struct counter arrived;
+    float pieces[2][PIECE_VALUES];
+};
+
+size_t shm_comm_bytes(int32_t rank_count) {
+    return rank_count * sizeof(struct shm_port);
+}
+
+static float *piece_of(const struct shm_comm *comm, int32_t rank) {
+    return comm->ports[rank].pieces[comm->exchanges % 2];
+}
+
+/* Shows our piece to the peers, and waits for theirs. */
+static bool exchange(struct shm_comm *comm, const float *values, int64_t count,
+                     struct error *error) {
+    comm->exchanges++;
+    memcpy(piece_of(comm, comm->rank), values, count * sizeof *values);
+    counter_add(&comm->ports[comm->rank].arrived, 1);
+    for (int32_t peer = 0; peer < comm->rank_count; peer++) {
+        if (!counter_wait(&comm->ports[peer].arrived, comm->exchanges, comm->timeout_ns)) {
+            return FAIL(error, "rank %d did not reach a collective within %g s (--step-timeout)",
+                        peer, (double)comm->timeout_ns / NS_PER_S);
+        }
+    }
+    return true;
+}
+
+static void sum_pieces(const struct shm_comm *comm, float *restrict sums, int64_t count) {
+    memcpy(sums, piece_of(comm, 0), count * sizeof *sums);
+    for (int32_t peer = 1; peer < comm->rank_count; peer++) {
+        const float *piece = piece_of(comm, peer);
+        for (int64_t index = 0; index < count; index++) {
+            sums[index] += piece[index];
+        }
+    }
+}
+
+bool shm_all_reduce(struct shm_comm *comm, float *values, int64_t count, struct error *error) {
+    for (int64_t first = 0; first < count; first += PIECE_VALUES) {
+        int64_t length = min_i64(count - first, PIECE_VALUES);
+        if (!exchange(comm, values + first, length, error)) {
+            return false;
+        }
+        sum_pieces(comm, values + first, length);
+    }
+    return true;
+}
+
+bool shm_all_gather(struct shm_comm *comm, const float *values, int64_t count, float *gathered,
+                    struct error *error) {
+    for (int64_t first = 0; first < count; first += PIECE_VALUES) {
+        int64_t length = min_i64(count - first, PIECE_VALUES);
+        if (!exchange(comm, values + first, length, error)) {
+            return false;
+        }
+        for (int32_t peer = 0; peer < comm->rank_count; peer++) {
+            memcpy(gathered + peer * count + first, piece_of(comm, peer), length * sizeof *values);
+        }
+    }
+    return true;
+}

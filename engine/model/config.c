@@ -1,0 +1,236 @@
+#include "engine/model/config.h"
+
+#include "engine/base/file.h"
+#include "engine/base/json.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    MAX_SIZE = 1 << 24,
+    MAX_LAYERS = 1024,
+    MAX_HEADS = 1024,
+    REQUIRED = 0
+};
+
+/* Reads members of one object, and keeps the first fault. */
+struct reader {
+    const cJSON *object;
+    struct error *error;
+    bool ok;
+};
+
+static int32_t read_size(struct reader *reader, const char *name, int64_t fallback, int32_t max) {
+    const cJSON *member = json_get(reader->object, name);
+    int64_t size = fallback;
+    if (reader->ok && !member && fallback == REQUIRED) {
+        reader->ok = FAIL(reader->error, "%s is missing", name);
+    }
+    if (reader->ok && ((member && !json_to_int64(member, &size)) || size < 1 || size > max)) {
+        reader->ok = FAIL(reader->error, "%s must be a whole number from 1 to %d", name, max);
+    }
+    return reader->ok ? size : 1;
+}
+
+static double read_positive(struct reader *reader, const char *name, double fallback) {
+    const cJSON *member = json_get(reader->object, name);
+    double number = member ? cJSON_GetNumberValue(member) : fallback;
+    if (reader->ok && !(number > 0 && isfinite(number))) {
+        reader->ok = FAIL(reader->error, "%s must be a positive number", name);
+    }
+    return number;
+}
+
+static bool read_flag(struct reader *reader, const char *name, bool fallback) {
+    const cJSON *member = json_get(reader->object, name);
+    if (reader->ok && member && !cJSON_IsBool(member)) {
+        reader->ok = FAIL(reader->error, "%s must be true or false", name);
+    }
+    return member ? cJSON_IsTrue(member) : fallback;
+}
+
+static void require_flag(struct reader *reader, const char *name, bool usual) {
+    if (read_flag(reader, name, usual) != usual && reader->ok) {
+        reader->ok = FAIL(reader->error, "%s: %s is not supported", name, usual ? "false" : "true");
+    }
+}
+
+static void require_activation(struct reader *reader, const char *name, const char *usual,
+                               const char *synonym) {
+    const char *given = json_get_string(reader->object, name);
+    if (reader->ok && given && strcmp(given, usual) != 0 && strcmp(given, synonym) != 0) {
+        reader->ok = FAIL(reader->error, "%s \"%s\" is not supported; %s is", name, given, usual);
+    }
+}
+
+/* Older files have rope_theta and rope_scaling; newer ones have both in rope_parameters. */
+static struct rope_config read_rope(struct reader *outer) {
+    const cJSON *parameters = json_get(outer->object, "rope_parameters");
+    const cJSON *scaling = json_get(outer->object, "rope_scaling");
+    struct rope_config rope = {.kind = ROPE_PLAIN,
+                               .theta = read_positive(outer, "rope_theta", 1e4)};
+    struct reader reader = {parameters, outer->error, outer->ok};
+    rope.theta = read_positive(&reader, "rope_theta", rope.theta);
+
+    reader.object = scaling ? scaling : parameters;
+    const char *kind = json_get_string(reader.object, "rope_type");
+    kind = kind ? kind : json_get_string(reader.object, "type");
+    if (kind && strcmp(kind, "linear") == 0) {
+        rope.kind = ROPE_LINEAR;
+        rope.factor = read_positive(&reader, "factor", REQUIRED);
+    } else if (kind && strcmp(kind, "llama3") == 0) {
+        rope.kind = ROPE_LLAMA3;
+        rope.factor = read_positive(&reader, "factor", REQUIRED);
+        rope.low_frequency_factor = read_positive(&reader, "low_freq_factor", REQUIRED);
+        rope.high_frequency_factor = read_positive(&reader, "high_freq_factor", REQUIRED);
+        rope.original_positions =
+            read_positive(&reader, "original_max_position_embeddings", REQUIRED);
+    } else if (reader.ok && kind && strcmp(kind, "default") != 0) {
+        reader.ok =
+            FAIL(reader.error,
+                 "RoPE scaling \"%s\" is not supported; default, linear and llama3 are", kind);
+    }
+    outer->ok = reader.ok;
+    return rope;
+}
+
+static void read_llama(struct reader *reader, struct model_config *config) {
+    *config = (struct model_config){
+        .family = FAMILY_LLAMA, .norm = NORM_RMS, .activation = ACTIVATION_GATED_SILU};
+    config->vocab_size = read_size(reader, "vocab_size", REQUIRED, MAX_SIZE);
+    config->hidden_size = read_size(reader, "hidden_size", REQUIRED, MAX_SIZE);
+    config->intermediate_size = read_size(reader, "intermediate_size", REQUIRED, MAX_SIZE);
+    config->layer_count = read_size(reader, "num_hidden_layers", REQUIRED, MAX_LAYERS);
+    config->head_count = read_size(reader, "num_attention_heads", REQUIRED, MAX_HEADS);
+    config->kv_head_count = read_size(reader, "num_key_value_heads", config->head_count, MAX_HEADS);
+    config->head_size =
+        read_size(reader, "head_dim", config->hidden_size / config->head_count, MAX_HEAD_SIZE);
+    config->max_positions = read_size(reader, "max_position_embeddings", 2048, MAX_SIZE);
+    config->norm_epsilon = read_positive(reader, "rms_norm_eps", 1e-6);
+    config->rope = read_rope(reader);
+    config->attention_bias = read_flag(reader, "attention_bias", false);
+    config->mlp_bias = read_flag(reader, "mlp_bias", false);
+    config->tied_embeddings = read_flag(reader, "tie_word_embeddings", false);
+    require_activation(reader, "hidden_act", "silu", "swish");
+}
+
+static void read_gpt2(struct reader *reader, struct model_config *config) {
+    *config = (struct model_config){.family = FAMILY_GPT2,
+                                    .norm = NORM_LAYER,
+                                    .activation = ACTIVATION_GELU,
+                                    .attention_bias = true,
+                                    .mlp_bias = true};
+    config->vocab_size = read_size(reader, "vocab_size", 50257, MAX_SIZE);
+    config->hidden_size = read_size(reader, "n_embd", REQUIRED, MAX_SIZE);
+    config->intermediate_size = read_size(reader, "n_inner", 4 * config->hidden_size, MAX_SIZE);
+    config->layer_count = read_size(reader, "n_layer", REQUIRED, MAX_LAYERS);
+    config->head_count = read_size(reader, "n_head", REQUIRED, MAX_HEADS);
+    config->kv_head_count = config->head_count;
+    config->head_size = config->hidden_size / config->head_count;
+    config->max_positions = read_size(reader, "n_positions", 1024, MAX_SIZE);
+    config->norm_epsilon = read_positive(reader, "layer_norm_epsilon", 1e-5);
+    config->tied_embeddings = read_flag(reader, "tie_word_embeddings", true);
+    require_activation(reader, "activation_function", "gelu_new", "gelu_pytorch_tanh");
+    require_flag(reader, "scale_attn_weights", true);
+    require_flag(reader, "scale_attn_by_inverse_layer_idx", false);
+    if (reader->ok &&
+        (config->hidden_size % config->head_count || config->head_size > MAX_HEAD_SIZE)) {
+        reader->ok = FAIL(reader->error, "n_embd must be n_head times a head size of at most %d",
+                          MAX_HEAD_SIZE);
+    }
+}
+
+static const struct family {
+    const char *architecture;
+    const char *model_type;
+    void (*read)(struct reader *reader, struct model_config *config);
+} FAMILIES[] = {
+    {"LlamaForCausalLM", "llama", read_llama},
+    {"GPT2LMHeadModel", "gpt2", read_gpt2},
+};
+
+static const struct family *find_family(const cJSON *root, struct error *error) {
+    const char *architecture =
+        cJSON_GetStringValue(cJSON_GetArrayItem(json_get(root, "architectures"), 0));
+    const char *name = architecture ? architecture : json_get_string(root, "model_type");
+    if (!name) {
+        error_set(error, "it has neither architectures nor model_type");
+        return NULL;
+    }
+    struct buffer supported = buffer_make(sizeof error->message);
+    const struct family *found = NULL;
+    for (const struct family *family = FAMILIES; family < FAMILIES + COUNT_OF(FAMILIES); family++) {
+        buffer_printf(&supported, "%s%s", family > FAMILIES ? ", " : "", family->architecture);
+        if (strcmp(name, architecture ? family->architecture : family->model_type) == 0) {
+            found = family;
+        }
+    }
+    if (!found) {
+        error_set(error, "the architecture %s is not supported; these are: %s", name,
+                  buffer_text(&supported));
+    }
+    buffer_free(&supported);
+    return found;
+}
+
+static bool read_config(const cJSON *root, struct model_config *config, struct error *error) {
+    const struct family *family = find_family(root, error);
+    if (!family) {
+        return false;
+    }
+    const cJSON *quantization = json_get(root, "quantization_config");
+    if (quantization) {
+        const char *method = json_get_string(quantization, "quant_method");
+        return FAIL(error,
+                    "a quantised checkpoint (quantization_config: %s) is not supported; use the "
+                    "model's bf16, fp16 or fp32 weights",
+                    method ? method : "unnamed");
+    }
+    struct reader reader = {root, error, true};
+    family->read(&reader, config);
+    if (!reader.ok) {
+        return false;
+    }
+    if (config->head_count % config->kv_head_count != 0) {
+        return FAIL(error,
+                    "num_attention_heads (%d) must be a multiple of num_key_value_heads (%d)",
+                    config->head_count, config->kv_head_count);
+    }
+    return (config->hidden_size | config->intermediate_size | config->head_size) % 2 == 0 ||
+           FAIL(error, "the hidden, MLP and head sizes (%d, %d, %d) must be even",
+                config->hidden_size, config->intermediate_size, config->head_size);
+}
+
+bool model_config_load(const char *directory, struct model_config *config, struct error *error) {
+    char path[PATH_MAX];
+    if (!path_format(path, error, "%s/config.json", directory)) {
+        return false;
+    }
+    cJSON *root = json_read_file(path, error);
+    bool ok = root && (read_config(root, config, error) || FAIL_CONTEXT(error, "%s", path));
+    cJSON_Delete(root);
+    return ok;
+}
+
+/* Llama 3 slows the pairs that turn few times within the original context, keeps those that turn
+ * often, and blends between. */
+static double scale_llama3(const struct rope_config *rope, double frequency) {
+    double turns = rope->original_positions * frequency / (2 * M_PI);
+    double kept = (turns - rope->low_frequency_factor) /
+                  (rope->high_frequency_factor - rope->low_frequency_factor);
+    kept = fmin(fmax(kept, 0), 1);
+    return frequency * (kept + (1 - kept) / rope->factor);
+}
+
+void model_rope_frequencies(const struct model_config *config, float *frequencies) {
+    const struct rope_config *rope = &config->rope;
+    for (int32_t pair = 0; pair < config->head_size / 2; pair++) {
+        double frequency = pow(rope->theta, -2.0 * pair / config->head_size);
+        if (rope->kind == ROPE_LINEAR) {
+            frequency /= rope->factor;
+        } else if (rope->kind == ROPE_LLAMA3) {
+            frequency = scale_llama3(rope, frequency);
+        }
+        frequencies[pair] = frequency;
+    }
+}

@@ -1,0 +1,229 @@
+#include "engine/model/model.h"
+
+#include <stdlib.h>
+
+enum {
+    WEIGHT_BYTES = 2,
+    KV_BYTES = 2,
+    BEST_WIDTH = sizeof(struct token_logprob) / sizeof(float)
+};
+
+struct model {
+    struct backend *backend;
+    struct backend_shape shape;
+    int32_t rank_count;
+    struct weights weights;
+    int64_t collective_count;
+
+    /* A row for each token of the step. */
+    struct activations residual, normed, delta, qkv, attended, expanded;
+    /* A row for each sample of a tile; `gathered` has every rank's. */
+    struct activations selected, logits, best, gathered;
+};
+
+static bool allocate_activations(struct model *model, const struct model_options *options,
+                                 struct error *error) {
+    const struct range *axes = options->shard->axes;
+    int32_t hidden = axes[AXIS_HIDDEN].count;
+    int32_t rows = options->max_rows;
+    const struct {
+        struct activations *activations;
+        int64_t rows;
+        int32_t width;
+        enum precision precision;
+    } table[] = {
+        {&model->residual, rows, hidden, PRECISION_NATIVE},
+        {&model->normed, rows, hidden, PRECISION_NATIVE},
+        {&model->delta, rows, hidden, PRECISION_NATIVE},
+        {&model->qkv, rows, axes[AXIS_QUERY].count + 2 * axes[AXIS_KV].count, PRECISION_NATIVE},
+        {&model->attended, rows, axes[AXIS_QUERY].count, PRECISION_NATIVE},
+        {&model->expanded, rows, axes[AXIS_MLP].count, PRECISION_NATIVE},
+        {&model->selected, LOGIT_TILE_ROWS, hidden, PRECISION_NATIVE},
+        {&model->logits, LOGIT_TILE_ROWS, axes[AXIS_VOCAB].count, PRECISION_FLOAT},
+        {&model->best, LOGIT_TILE_ROWS, BEST_WIDTH, PRECISION_FLOAT},
+        {&model->gathered, LOGIT_TILE_ROWS * options->rank_count,
+         max_i64(axes[AXIS_VOCAB].count, BEST_WIDTH), PRECISION_FLOAT},
+    };
+    bool ok = true;
+    for (size_t row = 0; ok && row < COUNT_OF(table); row++) {
+        ok = model->backend->ops->allocate(model->backend, table[row].rows, table[row].width,
+                                           table[row].precision, table[row].activations, error);
+    }
+    return ok;
+}
+
+struct model *model_load(const struct model_options *options, struct backend *backend,
+                         struct error *error) {
+    struct model *model = calloc(1, sizeof *model);
+    if (!model) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    model->backend = backend;
+    model->shape = options->shard->shape;
+    model->rank_count = options->rank_count;
+    if (!weights_load(options->config, options->shard, options->directory, options->seed, backend,
+                      &model->weights, error) ||
+        !allocate_activations(model, options, error)) {
+        model_destroy(model);
+        return NULL;
+    }
+    return model;
+}
+
+void model_destroy(struct model *model) {
+    if (model) {
+        free(model->weights.layers);
+        free(model);
+    }
+}
+
+/* --- Each operation, marked with the bytes that it must move and the arithmetic that it must do */
+
+struct pass {
+    struct model *model;
+    struct backend *backend;
+    const struct backend_ops *ops;
+    int32_t layer;
+    int64_t rows;
+    int64_t context_tokens; /* keys that the step's chunks read */
+    int64_t attended_pairs; /* of a query and a key */
+};
+
+static void mark(const struct pass *pass, enum trace_kind kind, int64_t bytes, int64_t flops) {
+    pass->ops->mark(pass->backend, kind, pass->layer, bytes, flops);
+}
+
+static int64_t bytes_of(const struct pass *pass, struct activations activations) {
+    return pass->rows * activations.width * pass->backend->activation_bytes;
+}
+
+static void embed(const struct pass *pass) {
+    const struct model *model = pass->model;
+    int64_t values = pass->rows * model->residual.width;
+    mark(pass, TRACE_EMBED, values * WEIGHT_BYTES + bytes_of(pass, model->residual), 0);
+    pass->ops->embed(pass->backend, &model->weights.tokens, &model->weights.positions,
+                     model->residual);
+}
+
+static void add_norm(const struct pass *pass, enum trace_kind kind, const struct norm *norm,
+                     const struct activations *addend) {
+    const struct model *model = pass->model;
+    mark(pass, kind, (addend ? 4 : 2) * bytes_of(pass, model->residual),
+         5 * pass->rows * model->residual.width);
+    pass->ops->add_norm(pass->backend, model->residual, addend, norm, model->normed);
+}
+
+static void mark_linear(const struct pass *pass, enum trace_kind kind, const struct matrix *matrix,
+                        int64_t activation_bytes) {
+    int64_t weights = (int64_t)matrix->outputs * matrix->inputs;
+    weights *= matrix->activation == ACTIVATION_GATED_SILU ? 2 : 1;
+    mark(pass, kind, weights * WEIGHT_BYTES + activation_bytes, 2 * pass->rows * weights);
+}
+
+static void linear(const struct pass *pass, enum trace_kind kind, const struct matrix *matrix,
+                   struct activations input, struct activations output) {
+    mark_linear(pass, kind, matrix, bytes_of(pass, input) + bytes_of(pass, output));
+    pass->ops->linear(pass->backend, matrix, input, pass->rows, output);
+}
+
+static void attend(const struct pass *pass) {
+    const struct model *model = pass->model;
+    const struct backend_shape *shape = &model->shape;
+    int64_t token_bytes = 2 * shape->kv_head_count * shape->head_size * KV_BYTES;
+    int64_t rotated = (shape->head_count + shape->kv_head_count) * shape->head_size;
+    mark(pass, TRACE_STORE_KV, bytes_of(pass, model->qkv) + pass->rows * token_bytes,
+         model->weights.positions.matrix.weights ? 0 : 3 * pass->rows * rotated);
+    pass->ops->store_kv(pass->backend, pass->layer, model->qkv);
+    mark(pass, TRACE_ATTENTION,
+         pass->context_tokens * token_bytes + 2 * bytes_of(pass, model->attended),
+         4 * pass->attended_pairs * model->attended.width);
+    pass->ops->attention(pass->backend, pass->layer, model->qkv, model->attended);
+}
+
+static void all_reduce(const struct pass *pass, struct activations values) {
+    if (pass->model->rank_count > 1) {
+        mark(pass, TRACE_ALL_REDUCE,
+             trace_pair(pass->rows * values.width, pass->backend->activation_bytes),
+             pass->model->collective_count++);
+        pass->ops->all_reduce(pass->backend, values, pass->rows);
+    }
+}
+
+static struct activations all_gather(const struct pass *pass, struct activations values) {
+    if (pass->model->rank_count == 1) {
+        return values;
+    }
+    struct activations gathered = {.data = pass->model->gathered.data, .width = values.width};
+    mark(pass, TRACE_ALL_GATHER, trace_pair(pass->rows * values.width, sizeof(float)),
+         pass->model->collective_count++);
+    pass->ops->all_gather(pass->backend, values, pass->rows, gathered);
+    return gathered;
+}
+
+/* --- The forward pass */
+
+static void run_layer(const struct pass *pass, const struct layer_weights *weights) {
+    const struct model *model = pass->model;
+    add_norm(pass, TRACE_ATTENTION_NORM, &weights->attention_norm,
+             pass->layer > 0 ? &model->delta : NULL);
+    linear(pass, TRACE_QKV_PROJECTION, &weights->qkv, model->normed, model->qkv);
+    attend(pass);
+    linear(pass, TRACE_OUTPUT_PROJECTION, &weights->attention_output, model->attended,
+           model->delta);
+    all_reduce(pass, model->delta);
+
+    add_norm(pass, TRACE_MLP_NORM, &weights->mlp_norm, &model->delta);
+    linear(pass, TRACE_UP_PROJECTION, &weights->up, model->normed, model->expanded);
+    linear(pass, TRACE_DOWN_PROJECTION, &weights->down, model->expanded, model->delta);
+    all_reduce(pass, model->delta);
+}
+
+/* Here the pass's rows are a tile of the plan's samples, from `first` on. */
+static void run_head(const struct pass *pass, const struct plan *plan, int32_t first) {
+    const struct model *model = pass->model;
+    int64_t logit_count = pass->rows * model->logits.width;
+    int64_t logit_bytes = logit_count * sizeof(float);
+    mark_linear(pass, TRACE_HEAD, &model->weights.head,
+                bytes_of(pass, model->selected) + logit_bytes);
+    pass->ops->select_rows(pass->backend, model->normed, first, pass->rows, model->selected);
+    pass->ops->linear(pass->backend, &model->weights.head, model->selected, pass->rows,
+                      model->logits);
+
+    bool needs_logits = false;
+    for (int32_t row = 0; row < pass->rows; row++) {
+        needs_logits = needs_logits || plan_samples(plan)[first + row].needs_logits;
+    }
+    if (needs_logits) {
+        struct activations logits = all_gather(pass, model->logits);
+        mark(pass, TRACE_SAMPLE, logit_bytes * model->rank_count, logit_count * model->rank_count);
+        pass->ops->sample_logits(pass->backend, logits, first, pass->rows);
+    } else {
+        mark(pass, TRACE_SAMPLE, logit_bytes, logit_count);
+        pass->ops->find_best(pass->backend, model->logits, pass->rows, model->best);
+        pass->ops->sample_best(pass->backend, all_gather(pass, model->best), first, pass->rows);
+    }
+}
+
+void model_forward(struct model *model, const struct plan *plan) {
+    struct pass pass = {model, model->backend, model->backend->ops, .layer = NO_LAYER,
+                        .rows = plan->row_count};
+    for (int32_t index = 0; index < plan->chunk_count; index++) {
+        const struct plan_chunk *chunk = &plan_chunks(plan)[index];
+        int64_t end = chunk->position + chunk->row_count;
+        pass.context_tokens += end;
+        pass.attended_pairs += chunk->row_count * (chunk->position + 1 + end) / 2;
+    }
+
+    embed(&pass);
+    all_reduce(&pass, model->residual);
+    for (pass.layer = 0; pass.layer < model->shape.layer_count; pass.layer++) {
+        run_layer(&pass, &model->weights.layers[pass.layer]);
+    }
+    pass.layer = NO_LAYER;
+    add_norm(&pass, TRACE_FINAL_NORM, &model->weights.final_norm, &model->delta);
+    for (int32_t first = 0; first < plan->sample_count; first += LOGIT_TILE_ROWS) {
+        pass.rows = min_i64(plan->sample_count - first, LOGIT_TILE_ROWS);
+        run_head(&pass, plan, first);
+    }
+}

@@ -1,0 +1,26 @@
+#include "engine/trace/trace.h"
+
+#include <string.h>
+
+/* Passes over what the writer has overwritten or is overwriting, up to `end`. Returns how much. */
+static size_t skip_lost(struct trace_reader *reader, uint64_t end) {
+    int64_t oldest = (int64_t)trace_position(reader->ring) + 1 - TRACE_RING_EVENTS;
+    int64_t lost = max_i64(min_i64(oldest, end) - (int64_t)reader->position, 0);
+    reader->position += lost;
+    reader->dropped += lost;
+    return lost;
+}
+
+size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event *events,
+                  size_t capacity) {
+    skip_lost(reader, end);
+    size_t count = min_i64(end - reader->position, capacity);
+    for (size_t index = 0; index < count; index++) {
+        events[index] = reader->ring->events[(reader->position + index) % TRACE_RING_EVENTS];
+    }
+    atomic_thread_fence(memory_order_acquire);
+    size_t torn = skip_lost(reader, reader->position + count);
+    memmove(events, events + torn, (count - torn) * sizeof *events);
+    reader->position += count - torn;
+    return count - torn;
+}

@@ -1,0 +1,114 @@
+/* Trace events, and the ring that holds the newest of them.
+ *
+ * A ring has one writer, which is always recording: a probe is a clock read and a 40-byte store,
+ * with no lock, string, allocation or I/O. The writer knows nothing of its readers and never waits
+ * for them; a reader that falls behind learns how much it lost. Zeroed memory, shared or not, is an
+ * empty ring. */
+#pragma once
+
+#include "engine/base/clock.h"
+#include "engine/base/macros.h"
+
+#include <stdatomic.h>
+#include <stddef.h>
+
+enum {
+    TRACE_RING_EVENTS = 1 << 17,
+    NO_LAYER = -1
+};
+
+/* Stored by number only while a profile records. Each group's comment gives its two values. */
+enum trace_kind {
+    /* A rank's host side. */
+    TRACE_STEP,
+    TRACE_EXECUTE, /* prefill and decode, each as trace_pair(requests, tokens) */
+    TRACE_LAUNCH,
+    /* Device work: bytes moved, floating-point operations. */
+    TRACE_EMBED,
+    TRACE_ATTENTION_NORM,
+    TRACE_QKV_PROJECTION,
+    TRACE_STORE_KV,
+    TRACE_ATTENTION,
+    TRACE_OUTPUT_PROJECTION,
+    TRACE_MLP_NORM,
+    TRACE_UP_PROJECTION,
+    TRACE_DOWN_PROJECTION,
+    TRACE_FINAL_NORM,
+    TRACE_HEAD,
+    TRACE_SAMPLE,
+    /* Collectives: trace_pair(elements that a rank puts in, bytes of one), sequence number. */
+    TRACE_ALL_REDUCE,
+    TRACE_ALL_GATHER,
+    /* The front. */
+    TRACE_SCHEDULE,       /* sequences, tokens */
+    TRACE_PROCESS_OUTPUT, /* samples */
+    TRACE_QUEUE,          /* running, waiting */
+    TRACE_KV_CACHE,       /* blocks in use, preemptions so far */
+    TRACE_KIND_COUNT
+};
+
+struct trace_event {
+    int64_t start_ns;
+    int64_t end_ns; /* 0 while it is open */
+    int64_t values[2];
+    uint32_t step;
+    int16_t layer;
+    uint16_t kind;
+};
+
+struct trace_ring {
+    _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t written;
+    /* The place after the newest holds the open span, which shows where a hung writer is. */
+    _Alignas(CACHE_LINE_BYTES) struct trace_event events[TRACE_RING_EVENTS];
+};
+
+static inline int64_t trace_pair(int32_t first, int32_t second) {
+    return (int64_t)first << 32 | second;
+}
+
+static inline int32_t trace_pair_first(int64_t pair) {
+    return pair >> 32;
+}
+
+static inline int32_t trace_pair_second(int64_t pair) {
+    return pair & INT32_MAX;
+}
+
+static inline uint64_t trace_position(const struct trace_ring *ring) {
+    return atomic_load_explicit(&ring->written, memory_order_acquire);
+}
+
+/* At most one span is open, and nothing else is recorded until it is closed. */
+static inline void trace_open(struct trace_ring *ring, const struct trace_event *event) {
+    atomic_thread_fence(
+        memory_order_release); /* a reader that sees this store sees `written` too */
+    ring->events[trace_position(ring) % TRACE_RING_EVENTS] = *event;
+}
+
+static inline void trace_close(struct trace_ring *ring, int64_t end_ns) {
+    uint64_t position = trace_position(ring);
+    ring->events[position % TRACE_RING_EVENTS].end_ns = end_ns;
+    atomic_store_explicit(&ring->written, position + 1, memory_order_release);
+}
+
+/* Records a span of a whole step's that began at `start_ns` and ends now. */
+static inline void trace_record(struct trace_ring *ring, enum trace_kind kind, int64_t step,
+                                int64_t start_ns, int64_t first, int64_t second) {
+    trace_open(ring, &(struct trace_event){.start_ns = start_ns,
+                                           .values = {first, second},
+                                           .step = step,
+                                           .layer = NO_LAYER,
+                                           .kind = kind});
+    trace_close(ring, clock_now_ns());
+}
+
+struct trace_reader {
+    const struct trace_ring *ring;
+    uint64_t position;
+    int64_t dropped; /* overwritten before they were read */
+};
+
+/* Copies up to `capacity` of the events before position `end`, and returns how many. Any thread may
+ * call while the writer writes. */
+size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event *events,
+                  size_t capacity);
