@@ -107,8 +107,8 @@ void engine_cancel(struct engine *engine, struct sequence *sequence);
 struct engine_status engine_status(const struct engine *engine);
 
 /* The profiler's way to the ranks. A command rides in the plan queue, so every rank's hook gets it
- * between the same two steps: after `planned_steps` as it is during this call. Each rank must
- * answer each command. Fails where several earlier commands are still unanswered. */
+ * between the same two steps: after `planned_steps` as it is during this call. There is room for
+ * MAX_QUEUED_COMMANDS that some rank has yet to take. */
 MUST_CHECK bool engine_broadcast(struct engine *engine, const void *command, size_t bytes,
                                  struct error *error);
 

@@ -1,0 +1,99 @@
+/* What joins the front and the ranks of one host: shared memory for plans, samples, collectives and
+ * trace events, and a socket to each rank for everything rare.
+ *
+ * A rank is told only its socket's name, so it may run under a wrapper. It connects and is handed
+ * the memory and the doorbell. The memory has no name and is reserved up front; the socket's name
+ * is abstract. Nothing is left behind however a process ends, and each side learns of the other's
+ * end when the socket closes. */
+#pragma once
+
+#include "engine/base/counter.h"
+#include "engine/engine.h"
+#include "engine/plan.h"
+#include "engine/trace/trace.h"
+
+#include <limits.h>
+
+/* All that a rank is to know. */
+struct link_setup {
+    struct model_config config;
+    struct plan_limits limits;
+    char model_directory[PATH_MAX];
+    char cpu_isa[32];
+    bool dummy_weights;
+    uint64_t seed;
+    int32_t rank_count;
+    int32_t threads;
+    int32_t queue_depth;
+    int32_t block_count;
+    int64_t kv_cache_bytes;
+    int64_t timeout_ns;
+};
+
+/* The front's queue to the ranks, which all take every order, in turn. */
+enum order_kind {
+    ORDER_STEP,
+    ORDER_COMMAND,
+    ORDER_EXIT
+};
+
+struct order {
+    enum order_kind kind;
+    uint32_t command_bytes;
+    _Alignas(CACHE_LINE_BYTES) char body[]; /* a plan, or a command */
+};
+
+struct link_shared {
+    struct link_setup setup;
+    struct counter orders_posted;
+    struct counter orders_taken[MAX_RANKS];
+    struct counter steps_done; /* by rank 0, whose samples stand for all */
+};
+
+/* A process's view of the memory. */
+struct link {
+    struct link_shared *shared;
+    int memory_fd;
+    int doorbell_fd; /* an eventfd that wakes the front */
+    int64_t size;
+    uint32_t order_slots; /* a power of two, so that the counters may wrap */
+    int64_t order_bytes, orders_at, samples_at, collectives_at, traces_at;
+};
+
+#define LINK_CLOSED ((struct link){.memory_fd = -1, .doorbell_fd = -1})
+
+/* From a rank to the front, on its socket. */
+enum message_kind {
+    MESSAGE_READY,
+    MESSAGE_FAILED,
+    MESSAGE_REPLY
+};
+
+struct message {
+    enum message_kind kind;
+    union {
+        struct {
+            struct engine_rank description;
+            int32_t block_count;
+        } ready;
+        struct error failure;
+        char reply[COMMAND_MAX_BYTES];
+    };
+};
+
+/* The front's side. */
+MUST_CHECK bool link_create(struct link *link, const struct link_setup *setup, struct error *error);
+MUST_CHECK bool link_offer(const struct link *link, int socket_fd, struct error *error);
+/* The place of the next order, or NULL while the slowest rank still needs it. */
+struct order *link_free_order(const struct link *link);
+
+/* A rank's side. */
+MUST_CHECK bool link_join(struct link *link, int socket_fd, struct error *error);
+
+void link_close(struct link *link);
+void link_ring_doorbell(const struct link *link);
+
+struct order *link_order(const struct link *link, uint32_t index);
+struct sample *link_samples(const struct link *link, int64_t step);
+void *link_collective_memory(const struct link *link);
+struct trace_ring *link_trace(const struct link *link, int32_t rank);

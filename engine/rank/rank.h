@@ -1,0 +1,31 @@
+/* A rank: a process that holds one shard of the model and runs the front's orders in turn. One rank
+ * is the same code as many. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/trace/trace.h"
+
+struct rank;
+
+struct rank_facts {
+    int32_t rank;
+    int32_t rank_count;
+    struct engine_rank description;
+    const struct trace_ring *trace;
+};
+
+/* The profiler's place in a rank. All three are called by the step loop. */
+struct rank_hooks {
+    /* Once the shard is loaded. Returns the other two's context, or NULL. */
+    void *(*create)(struct rank *rank, const struct rank_facts *facts, struct error *error);
+    /* Between two steps, with what engine_broadcast sent. Must not wait or do I/O. */
+    void (*command)(void *context, const void *command, size_t bytes);
+    void (*destroy)(void *context);
+};
+
+/* Runs `rank SOCKET NUMBER` until the front says to exit, and returns the exit status. Ends the
+ * process if the front goes away. */
+int rank_run(int argc, char **argv, const struct rank_hooks *hooks);
+
+/* Sends up to COMMAND_MAX_BYTES to the front's engine_reply_handler. Any thread may call. */
+void rank_reply(struct rank *rank, const void *reply, size_t bytes);
