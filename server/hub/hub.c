@@ -21,16 +21,16 @@
 
 /* In the order of fetching. The weights follow. */
 static const struct small_file {
-    enum hub_parts part;
     const char *name;
+    enum hub_parts part;
     bool is_main;
 } small_files[] = {
-    {HUB_TOKENIZER, "tokenizer_config.json", false},
-    {HUB_TOKENIZER, "special_tokens_map.json", false},
-    {HUB_TOKENIZER, "chat_template.jinja", false},
-    {HUB_TOKENIZER, TOKENIZER, true},
-    {HUB_CONFIG, "generation_config.json", false},
-    {HUB_CONFIG, CONFIG, true},
+    {"tokenizer_config.json", HUB_TOKENIZER, false},
+    {"special_tokens_map.json", HUB_TOKENIZER, false},
+    {"chat_template.jinja", HUB_TOKENIZER, false},
+    {TOKENIZER, HUB_TOKENIZER, true},
+    {"generation_config.json", HUB_CONFIG, false},
+    {CONFIG, HUB_CONFIG, true},
 };
 
 struct resolver {

@@ -187,6 +187,7 @@ static void propose(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t 
 static void merge_symbols(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t count) {
     struct bpe_symbol *symbols = scratch->symbols;
     symbols[count - 1].next = -1;
+    scratch->heap_length = 0;
     for (int32_t position = 0; position < count; position++) {
         propose(bpe, scratch, position);
     }

@@ -1,5 +1,5 @@
 /* utf8proc decomposes and composes. The step between, putting marks in order, is done here, since
- * utf8proc's is quadratic: a prompt of one letter and a million accents would take it an hour. */
+ * utf8proc's is quadratic: a prompt of one letter and a million accents would stall it. */
 #include "server/text/tokenizer/nfc.h"
 
 #include <stdlib.h>
@@ -9,6 +9,7 @@ enum {
     MAX_DECOMPOSITION = 4,
     CHARACTER_BITS = 21,
     CLASS_SHIFT = 56,
+    HANGUL_O_YAE = 0x11a7, /* composes with nothing, but utf8proc drops it after a syllable */
 };
 
 static int combining_class(int32_t character) {
@@ -51,25 +52,35 @@ static bool order_marks(int32_t *characters, size_t count) {
     return true;
 }
 
-static bool append_normalized(const char *text, size_t length, struct buffer *characters,
-                              struct buffer *normalized) {
-    buffer_clear(characters);
-    for (size_t at = 0; at < length;) {
-        int32_t character;
-        int32_t parts[MAX_DECOMPOSITION];
-        at += utf8proc_iterate((const uint8_t *)text + at, length - at, &character);
-        size_t count =
-            utf8proc_decompose_char(character, parts, COUNT_OF(parts), UTF8PROC_DECOMPOSE, NULL);
-        buffer_append(characters, parts, count * sizeof *parts);
-    }
+/* Moves decomposed characters to `normalized`, as composed UTF-8. */
+static bool compose(struct buffer *characters, struct buffer *normalized) {
     int32_t *decomposed = (int32_t *)characters->data;
     size_t count = characters->length / sizeof *decomposed;
     if (characters->failed || !order_marks(decomposed, count)) {
         return false;
     }
-    size_t bytes = utf8proc_reencode(decomposed, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-    buffer_append(normalized, decomposed, bytes);
+    if (count > 0) {
+        size_t bytes = utf8proc_reencode(decomposed, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+        buffer_append(normalized, decomposed, bytes);
+    }
+    buffer_clear(characters);
     return true;
+}
+
+static bool append_normalized(const char *text, size_t length, struct buffer *characters,
+                              struct buffer *normalized) {
+    for (size_t at = 0; at < length;) {
+        int32_t character;
+        int32_t parts[MAX_DECOMPOSITION];
+        at += utf8proc_iterate((const uint8_t *)text + at, length - at, &character);
+        if (character == HANGUL_O_YAE && !compose(characters, normalized)) {
+            return false;
+        }
+        size_t count =
+            utf8proc_decompose_char(character, parts, COUNT_OF(parts), UTF8PROC_DECOMPOSE, NULL);
+        buffer_append(characters, parts, count * sizeof *parts);
+    }
+    return compose(characters, normalized);
 }
 
 /* Only the runs outside ASCII can change, each with the one character before it. */

@@ -73,7 +73,8 @@ static int32_t *find_slot(const struct vocabulary *vocabulary, const char *spell
         }
         const struct token *token = &vocabulary->tokens[*slot];
         if (token->spelling_length == length &&
-            memcmp(vocabulary->text.data + token->spelling_offset, spelling, length) == 0) {
+            memcmp(buffer_text(&vocabulary->text) + token->spelling_offset, spelling, length) ==
+                0) {
             return slot;
         }
     }
@@ -144,8 +145,8 @@ static bool insert(struct vocabulary *vocabulary, const char *spelling, int32_t 
     }
     if (token->spelling_length > 0) {
         return FAIL(error, "the tokens \"%.*s\" and \"%.80s\" both have the id %d",
-                    (int)min_i64(token->spelling_length, 80), text->data + token->spelling_offset,
-                    spelling, id);
+                    (int)min_i64(token->spelling_length, 80),
+                    buffer_text(text) + token->spelling_offset, spelling, id);
     }
     *slot = id;
     *token = (struct token){
