@@ -53,7 +53,7 @@ static bool ends_with(const char *text, const char *suffix) {
 /* Adds the members such as `bos_token` that `defaults` lacks. False if memory ran out. */
 static bool add_special_tokens(cJSON *defaults, const cJSON *object) {
     bool ok = true;
-    const cJSON *first = cJSON_IsObject(object) ? object->child : NULL;
+    const cJSON *first = object && cJSON_IsObject(object) ? object->child : NULL;
     for (const cJSON *member = first; ok && member; member = member->next) {
         const char *name = member->string;
         const char *text = ends_with(name, "_token") ? token_text(member) : NULL;

@@ -74,7 +74,7 @@ static void grow(struct run *run, struct dict *dict) {
     if (dict->capacity > SMALL_ENTRIES) {
         dict->slots = jinja_allocate(run, SLOTS_PER_ENTRY * dict->capacity * sizeof *dict->slots);
     }
-    for (size_t index = 0; index < dict->count; index++) {
+    for (size_t index = 0; old && index < dict->count; index++) {
         dict->entries[index] = old[index];
         if (dict->slots) {
             *find_slot(run, dict, old[index].key) = index + 1;
@@ -91,7 +91,7 @@ void jinja_dict_set(struct run *run, struct dict *dict, struct value key, struct
         *found = value;
         return;
     }
-    if (dict->count == dict->capacity) {
+    if (!dict->entries || dict->count == dict->capacity) {
         grow(run, dict);
     }
     dict->entries[dict->count++] = (struct entry){key, value};
