@@ -3,6 +3,7 @@
  * decode is a chunk of one row. */
 #pragma once
 
+#include "engine/base/macros.h"
 #include "engine/request.h"
 
 #include <stddef.h>
@@ -66,18 +67,20 @@ struct plan {
 struct plan plan_empty(const struct plan_limits *limits);
 
 /* A row's token is an id, or this: the last token that the slot drew. */
-static inline int32_t plan_token_of_slot(int32_t slot) {
+ANY_DEVICE static inline int32_t plan_token_of_slot(int32_t slot) {
     return ~slot;
 }
 
-static inline int32_t plan_slot_of_token(int32_t token) {
+ANY_DEVICE static inline int32_t plan_slot_of_token(int32_t token) {
     return ~token;
 }
 
+/* NOLINTBEGIN(*-macro-parentheses): the argument is a type */
 #define PLAN_SECTION(type, name)                                                                   \
-    static inline type *plan_##name(const struct plan *plan) { /* NOLINT(*-macro-parentheses) */   \
-        return (void *)((char *)plan + plan->name##_at);                                           \
+    ANY_DEVICE static inline type *plan_##name(const struct plan *plan) {                          \
+        return (type *)((char *)plan + plan->name##_at);                                           \
     }
+/* NOLINTEND(*-macro-parentheses) */
 
 PLAN_SECTION(int32_t, tokens)
 PLAN_SECTION(struct plan_chunk, chunks)
@@ -86,7 +89,7 @@ PLAN_SECTION(struct plan_load, loads)
 PLAN_SECTION(int32_t, blocks)
 PLAN_SECTION(int32_t, words)
 
-static inline bool sampling_has_penalty(const struct sampling *sampling) {
+ANY_DEVICE static inline bool sampling_has_penalty(const struct sampling *sampling) {
     return sampling->repetition_penalty != 1 || sampling->frequency_penalty != 0 ||
            sampling->presence_penalty != 0;
 }

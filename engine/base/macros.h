@@ -8,18 +8,25 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CACHE_LINE_BYTES 64
 
-static inline int64_t min_i64(int64_t a, int64_t b) {
+/* Marks what CUDA kernels call too. */
+#ifdef __CUDACC__
+#define ANY_DEVICE __host__ __device__
+#else
+#define ANY_DEVICE
+#endif
+
+ANY_DEVICE static inline int64_t min_i64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-static inline int64_t max_i64(int64_t a, int64_t b) {
+ANY_DEVICE static inline int64_t max_i64(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-static inline int64_t divide_up(int64_t value, int64_t divisor) {
+ANY_DEVICE static inline int64_t divide_up(int64_t value, int64_t divisor) {
     return (value + divisor - 1) / divisor;
 }
 
-static inline int64_t round_up(int64_t value, int64_t multiple) {
+ANY_DEVICE static inline int64_t round_up(int64_t value, int64_t multiple) {
     return divide_up(value, multiple) * multiple;
 }
