@@ -89,6 +89,15 @@ $(BENCHMARKS): %: %.o build/release/librankscope.a
 
 # --- Tests
 
+OPERATION_CASES := tests/ops/rig.c $(wildcard tests/ops/cases_*.c)
+build/asan/tests/ops/test_cpu: $(OPERATION_CASES:%.c=build/asan/%.o) \
+                               build/asan/emulated/avx512.o build/asan/emulated/avx512_bf16.o
+
+build/asan/emulated/%.o: $(KERNELS)/x86_%.c | build/packages/test
+	@mkdir -p $(@D) && echo 'CC $< (emulated)'
+	@$(CC) $(LANGUAGE) -Wno-psabi -O1 -fsanitize=address -Itests/ops/emulated \
+	    -Dkernels_$*=emulated_$* -MMD -MP -c $< -o $@
+
 test: $(C_TESTS) $(DRIVERS) build/rankscope build/asan/rankscope $(VENV)/installed
 	@set -e; for test in $(C_TESTS); do echo "$$test"; "$$test"; done
 	$(VENV)/bin/pytest $(ARGS)
