@@ -1,0 +1,167 @@
+/* The scheduler's policies, one at a time. Its safety is the simulation's business. */
+#include "engine/scheduler/scheduler.h"
+#include "tests/support/unit.h"
+
+#include <string.h>
+
+enum {
+    BLOCK = 4,
+    MAX_ROWS = 16,
+    MAX_LENGTH = 64,
+    VOCAB = 1000
+};
+
+struct client {
+    int32_t outputs;
+    int32_t cached_tokens;
+};
+
+static struct scheduler *scheduler;
+static struct plan *plan;
+static struct error error;
+
+static void on_output(void *context, const struct engine_output *output) {
+    (void)context;
+    struct client *client = output->owner;
+    client->outputs++;
+    client->cached_tokens = output->cached_tokens;
+}
+
+static void start(int32_t block_count, int32_t queue_depth) {
+    struct scheduler_options options = {
+        .limits = {.slot_count = 4,
+                   .max_rows = MAX_ROWS,
+                   .max_model_len = MAX_LENGTH,
+                   .block_size = BLOCK},
+        .vocab_size = VOCAB,
+        .block_count = block_count,
+        .queue_depth = queue_depth,
+        .prefix_caching = true,
+        .chunked_prefill = true,
+        .on_output = on_output,
+    };
+    scheduler = scheduler_create(&options, &error);
+    plan = malloc(plan_empty(&options.limits).end_at);
+    REQUIRE(scheduler && plan, "out of memory");
+}
+
+static int stop(void **state) {
+    (void)state;
+    scheduler_destroy(scheduler);
+    free(plan);
+    return 0;
+}
+
+/* The prompt counts up from `first`. */
+static struct sequence *submit(struct client *client, int32_t first, int32_t length,
+                               int32_t max_tokens) {
+    int32_t prompt[MAX_LENGTH];
+    for (int32_t at = 0; at < length; at++) {
+        prompt[at] = first + at;
+    }
+    struct engine_request request = {prompt, length, max_tokens, SAMPLING_DEFAULTS,
+                                     .owner = client};
+    return scheduler_submit(scheduler, &request, &error);
+}
+
+static bool step(void) {
+    static const struct sample samples[MAX_ROWS];
+    return scheduler_plan(scheduler, plan) && scheduler_apply(scheduler, samples) >= 0;
+}
+
+static int32_t cached_tokens_of(int32_t first, int32_t length) {
+    struct client client = {0};
+    assert_non_null(submit(&client, first, length, 1));
+    while (step()) {
+    }
+    return client.cached_tokens;
+}
+
+static void a_long_prompt_does_not_stall_a_stream(void **state) {
+    (void)state;
+    start(40, 1);
+    struct client stream = {0};
+    struct client reader = {0};
+    submit(&stream, 0, 2, 30);
+    assert_true(step());
+    submit(&reader, 100, 4 * (MAX_ROWS - 1), 1);
+    for (int32_t steps = 1; steps <= 4; steps++) {
+        assert_true(step());
+        assert_int_equal(plan->row_count, MAX_ROWS);
+        assert_int_equal(stream.outputs, 1 + steps);
+        assert_int_equal(reader.outputs, steps == 4);
+    }
+}
+
+static void plans_ahead_take_their_tokens_from_the_ranks(void **state) {
+    (void)state;
+    start(40, 3);
+    struct client client = {0};
+    submit(&client, 0, 5, 10);
+    assert_true(scheduler_plan(scheduler, plan));
+    int32_t slot = plan_loads(plan)[0].slot;
+    for (int32_t ahead = 0; ahead < 2; ahead++) {
+        assert_true(scheduler_plan(scheduler, plan));
+        assert_int_equal(plan_tokens(plan)[0], plan_token_of_slot(slot));
+        assert_int_equal(plan_chunks(plan)[0].position, 5 + ahead);
+    }
+    assert_false(scheduler_plan(scheduler, plan));
+}
+
+static void the_last_prompt_token_is_always_computed(void **state) {
+    (void)state;
+    start(40, 1);
+    assert_int_equal(cached_tokens_of(0, 3 * BLOCK), 0);
+    assert_int_equal(cached_tokens_of(0, 3 * BLOCK), 2 * BLOCK);
+    assert_int_equal(cached_tokens_of(0, 3 * BLOCK + 1), 3 * BLOCK);
+    assert_int_equal(cached_tokens_of(BLOCK, 3 * BLOCK),
+                     0); /* the same blocks after another start */
+}
+
+static void the_least_recently_used_prefix_is_evicted_from_its_tail(void **state) {
+    (void)state;
+    start(6, 1);
+    cached_tokens_of(100, 2 * BLOCK + 1);
+    cached_tokens_of(200, 2 * BLOCK + 1);
+    assert_int_equal(cached_tokens_of(100, 2 * BLOCK + 1), 2 * BLOCK);
+    cached_tokens_of(300, 2 * BLOCK + 1); /* needs three blocks, and two are uncached */
+    assert_int_equal(cached_tokens_of(100, 2 * BLOCK + 1), 2 * BLOCK);
+    assert_int_equal(cached_tokens_of(200, 2 * BLOCK + 1), BLOCK);
+}
+
+static void requests_that_arrive_together_share_their_prefix(void **state) {
+    (void)state;
+    start(40, 1);
+    struct client clients[2] = {0};
+    submit(&clients[0], 0, 2 * BLOCK + 1, 2);
+    submit(&clients[1], 0, 2 * BLOCK + 1, 2);
+    assert_true(step());
+    assert_int_equal(plan->row_count, 2 * BLOCK + 2);
+    assert_int_equal(scheduler_counts(scheduler).blocks_in_use, 4);
+}
+
+static void what_can_never_run_is_refused_at_once(void **state) {
+    (void)state;
+    start(3, 1);
+    struct client client = {0};
+    assert_null(submit(&client, 0, 10, 3));
+    assert_non_null(strstr(error.message, "the KV cache"));
+    assert_null(submit(&client, 0, 10, INT32_MAX));
+    assert_null(submit(&client, 0, 0, 1));
+    assert_null(submit(&client, VOCAB - 1, 2, 1));
+    assert_non_null(strstr(error.message, "1000"));
+    assert_non_null(submit(&client, 0, 10, 2));
+    assert_int_equal(scheduler_counts(scheduler).waiting, 1);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_teardown(a_long_prompt_does_not_stall_a_stream, stop),
+        cmocka_unit_test_teardown(plans_ahead_take_their_tokens_from_the_ranks, stop),
+        cmocka_unit_test_teardown(the_last_prompt_token_is_always_computed, stop),
+        cmocka_unit_test_teardown(the_least_recently_used_prefix_is_evicted_from_its_tail, stop),
+        cmocka_unit_test_teardown(requests_that_arrive_together_share_their_prefix, stop),
+        cmocka_unit_test_teardown(what_can_never_run_is_refused_at_once, stop),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,300 @@
+/* The scheduler alone, against pretend ranks, under random arrivals, cancels, stops and pool sizes.
+ *
+ * A pretend KV cell holds a hash of its sequence up to there, and a drawn token is a function of
+ * that hash. So a block that is wrongly shared, reused too early or wrongly found in the cache
+ * shows as a broken chain, and every output can be predicted from its request alone. */
+#include "engine/scheduler/scheduler.h"
+#include "tests/support/unit.h"
+
+#include <string.h>
+
+enum {
+    TOTAL_STEPS = 100000,
+    WORLD_STEPS = 500,
+    VOCAB = 40,
+    MAX_LENGTH = 96,
+    MAX_CLIENTS = 24,
+    MAX_DEPTH = 6,
+    MAX_SLOTS = 8,
+    MAX_BLOCKS = 80,
+    MAX_BLOCK_SIZE = 8,
+};
+
+struct cell {
+    uint64_t hash;
+    int32_t token;
+};
+
+struct client {
+    struct sequence *sequence; /* NULL: no request */
+    int64_t arrival;
+    int32_t tokens[MAX_LENGTH];
+    int32_t prompt_length, length, max_length;
+    int32_t scored_length;
+    int32_t stop_token;
+    uint64_t seed;
+};
+
+struct totals {
+    int64_t steps, finished, cancelled, cached_tokens, preemptions, split_prompts;
+};
+
+struct world {
+    struct dice dice;
+    struct totals *totals;
+    struct scheduler_options options;
+    struct scheduler *scheduler;
+    struct client clients[MAX_CLIENTS];
+    int64_t arrivals;
+    int64_t oldest_idle_steps;
+
+    /* The ranks. */
+    struct plan *plans[MAX_DEPTH];
+    struct sample samples[MAX_LENGTH];
+    struct cell kv[MAX_BLOCKS * MAX_BLOCK_SIZE];
+    uint64_t seeds[MAX_SLOTS];
+    int32_t last_tokens[MAX_SLOTS];
+};
+
+static uint64_t hash_of(const int32_t *tokens, int32_t length) {
+    uint64_t hash = 0;
+    for (int32_t at = 0; at < length; at++) {
+        hash = random_bits(hash, tokens[at]);
+    }
+    return hash;
+}
+
+/* --- The ranks */
+
+static struct cell *cell_at(struct world *world, const struct plan *plan,
+                            const struct plan_chunk *chunk, int32_t position) {
+    int32_t size = world->options.limits.block_size;
+    return &world->kv[plan_blocks(plan)[chunk->block_table + position / size] * size +
+                      position % size];
+}
+
+static void run_chunk(struct world *world, const struct plan *plan, const struct plan_chunk *chunk,
+                      uint64_t *row_hashes) {
+    uint64_t hash = 0;
+    for (int32_t position = 0; position < chunk->position + chunk->row_count; position++) {
+        struct cell *cell = cell_at(world, plan, chunk, position);
+        if (position >= chunk->position) {
+            int32_t row = chunk->first_row + position - chunk->position;
+            int32_t token = plan_tokens(plan)[row];
+            cell->token = token < 0 ? world->last_tokens[plan_slot_of_token(token)] : token;
+            cell->hash = row_hashes[row] = random_bits(hash, cell->token);
+        }
+        hash = random_bits(hash, cell->token);
+        REQUIRE(cell->hash == hash, "step %ld reads another sequence's KV", (long)plan->step);
+    }
+}
+
+static void run_plan(struct world *world, const struct plan *plan) {
+    uint64_t row_hashes[MAX_LENGTH] = {0};
+    assert_in_range(plan->row_count, 1, world->options.limits.max_rows);
+    assert_in_range(plan->word_count, 0, plan->word_capacity);
+    for (int32_t index = 0; index < plan->load_count; index++) {
+        world->seeds[plan_loads(plan)[index].slot] = plan_loads(plan)[index].sampling.seed;
+    }
+    for (int32_t index = 0; index < plan->chunk_count; index++) {
+        run_chunk(world, plan, &plan_chunks(plan)[index], row_hashes);
+    }
+    int32_t draws = 0;
+    for (int32_t index = 0; index < plan->sample_count; index++) {
+        const struct plan_sample *request = &plan_samples(plan)[index];
+        uint64_t hash = row_hashes[request->row];
+        world->samples[index] = (struct sample){.token = request->target, .logprob = hash % 1000};
+        if (request->target == NO_TOKEN) {
+            world->last_tokens[request->slot] =
+                random_bits(hash, world->seeds[request->slot]) % VOCAB;
+            world->samples[index].token = world->last_tokens[request->slot];
+            draws++;
+        }
+    }
+    world->totals->split_prompts += plan->chunk_count - draws;
+    assert_true(world->options.chunked_prefill || draws == plan->chunk_count);
+}
+
+/* --- The clients */
+
+static struct client *any_client(struct world *world) {
+    return &world->clients[roll(&world->dice, 0, MAX_CLIENTS - 1)];
+}
+
+static void cancel(struct world *world, struct client *client) {
+    if (client->sequence) {
+        scheduler_cancel(world->scheduler, client->sequence);
+        client->sequence = NULL;
+        world->totals->cancelled++;
+    }
+}
+
+/* A prompt starts as some client's text does, output included, so that the cache gets hits. */
+static void submit(struct world *world, struct client *client) {
+    struct dice *dice = &world->dice;
+    struct client model = *any_client(world);
+    int32_t limit = scheduler_counts(world->scheduler).max_sequence_tokens;
+    *client = (struct client){.arrival = world->arrivals++,
+                              .stop_token = roll(dice, 0, 2 * VOCAB),
+                              .seed = roll(dice, 0, 1)};
+    client->length = client->prompt_length = roll(dice, 1, limit - 1);
+    client->max_length = roll(dice, client->length + 1, limit);
+    int32_t shared = min_i64(model.length, roll(dice, 0, 2 * client->length));
+    for (int32_t at = 0; at < client->length; at++) {
+        client->tokens[at] = at < shared ? model.tokens[at] : roll(dice, 0, VOCAB - 1);
+    }
+    struct engine_request request = {
+        .prompt = client->tokens,
+        .prompt_length = client->length,
+        .max_tokens = client->max_length - client->length,
+        .sampling = SAMPLING_DEFAULTS,
+        .stop_tokens = &client->stop_token,
+        .stop_token_count = 1,
+        .owner = client,
+    };
+    request.sampling.seed = client->seed;
+    request.sampling.presence_penalty = roll(dice, 0, 1);
+    request.sampling.prompt_logprobs = roll(dice, 0, 7) == 0 ? 0 : NO_LOGPROBS;
+    client->scored_length = request.sampling.prompt_logprobs == 0 ? 1 : client->length;
+    struct error error;
+    client->sequence = scheduler_submit(world->scheduler, &request, &error);
+    REQUIRE(client->sequence, "%s", error.message);
+}
+
+static bool is_oldest(const struct world *world, const struct client *client) {
+    for (const struct client *other = world->clients; other < world->clients + MAX_CLIENTS;
+         other++) {
+        if (other->sequence && other->arrival < client->arrival) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void on_output(void *context, const struct engine_output *output) {
+    struct world *world = context;
+    struct client *client = output->owner;
+    REQUIRE(client->sequence, "an output came after its sequence ended");
+    world->oldest_idle_steps *= !is_oldest(world, client);
+    assert_int_equal(output->is_prompt, client->scored_length < client->prompt_length);
+    if (output->is_prompt) {
+        assert_int_equal(output->sample->logprob,
+                         hash_of(client->tokens, client->scored_length) % 1000);
+        assert_int_equal(output->sample->token, client->tokens[client->scored_length++]);
+        return;
+    }
+    int32_t token = random_bits(hash_of(client->tokens, client->length), client->seed) % VOCAB;
+    assert_int_equal(output->sample->token, token);
+    client->tokens[client->length++] = token;
+    enum finish_reason at_limit =
+        client->length == client->max_length ? FINISH_LENGTH : FINISH_NONE;
+    assert_int_equal(output->finish, token == client->stop_token ? FINISH_STOP : at_limit);
+    assert_in_range(output->cached_tokens, 0,
+                    world->options.prefix_caching ? client->prompt_length - 1 : 0);
+    if (output->finish != FINISH_NONE) {
+        client->sequence = NULL;
+        world->totals->finished++;
+        world->totals->cached_tokens += output->cached_tokens;
+    } else if (roll(&world->dice, 0, 150) == 0) { /* a stop string, or a sibling's failure */
+        cancel(world, roll(&world->dice, 0, 1) ? client : any_client(world));
+    }
+}
+
+/* --- The loop */
+
+static void audit(const struct world *world) {
+    struct error error;
+    REQUIRE(scheduler_audit(world->scheduler, &error), "world %ld: %s", (long)world->dice.seed,
+            error.message);
+}
+
+/* Plans ahead, now and then less far than it might, and ends one step. False where all is idle. */
+static bool advance(struct world *world) {
+    int32_t depth = world->options.queue_depth;
+    struct scheduler_counts counts = scheduler_counts(world->scheduler);
+    while (counts.planned_steps - counts.applied_steps < depth &&
+           (counts.planned_steps == counts.applied_steps || roll(&world->dice, 0, 9) > 0) &&
+           scheduler_plan(world->scheduler, world->plans[counts.planned_steps % depth])) {
+        counts.planned_steps++;
+    }
+    audit(world);
+    if (counts.planned_steps == counts.applied_steps) {
+        REQUIRE(counts.running + counts.waiting == 0, "world %ld is stuck", (long)world->dice.seed);
+        return false;
+    }
+    const struct plan *plan = world->plans[counts.applied_steps % depth];
+    run_plan(world, plan);
+    assert_int_equal(scheduler_apply(world->scheduler, world->samples), plan->sample_count);
+    audit(world);
+    world->totals->steps++;
+    /* The oldest waits at most for the queue, for a victim to drain, and for its own prefill. */
+    REQUIRE(++world->oldest_idle_steps <=
+                3 * depth + MAX_LENGTH / world->options.limits.max_rows + 1,
+            "world %ld starves its oldest request", (long)world->dice.seed);
+    return true;
+}
+
+static void choose_options(struct world *world) {
+    struct dice *dice = &world->dice;
+    struct scheduler_options *options = &world->options;
+    *options =
+        (struct scheduler_options){.vocab_size = VOCAB, .on_output = on_output, .context = world};
+    options->limits.slot_count = roll(dice, 1, MAX_SLOTS);
+    options->limits.max_model_len = MAX_LENGTH;
+    options->limits.block_size = roll(dice, 1, MAX_BLOCK_SIZE);
+    options->chunked_prefill = roll(dice, 0, 3) > 0;
+    options->limits.max_rows = options->chunked_prefill ? roll(dice, 1, 48) : MAX_LENGTH;
+    options->block_count = roll(dice, 2, MAX_BLOCKS);
+    options->queue_depth = roll(dice, 1, MAX_DEPTH);
+    options->prefix_caching = roll(dice, 0, 3) > 0;
+}
+
+static void run_world(uint64_t seed, struct totals *totals) {
+    struct world world = {.dice.seed = seed, .totals = totals};
+    choose_options(&world);
+    struct error error;
+    world.scheduler = scheduler_create(&world.options, &error);
+    REQUIRE(world.scheduler, "%s", error.message);
+    for (int32_t index = 0; index < MAX_DEPTH; index++) {
+        world.plans[index] = malloc(plan_empty(&world.options.limits).end_at);
+    }
+    int32_t arrival_gap = roll(&world.dice, 0, 10);
+    for (int32_t step = 0; advance(&world) || step < WORLD_STEPS; step++) {
+        struct client *client = any_client(&world);
+        if (step < WORLD_STEPS && !client->sequence && roll(&world.dice, 0, arrival_gap) == 0) {
+            submit(&world, client);
+        } else if (client->sequence && roll(&world.dice, 0, 50) == 0) {
+            world.oldest_idle_steps *= !is_oldest(&world, client);
+            cancel(&world, client);
+        }
+    }
+    for (int32_t index = 0; index < MAX_CLIENTS; index++) {
+        assert_null(world.clients[index].sequence);
+    }
+    assert_int_equal(scheduler_counts(world.scheduler).blocks_in_use, 0);
+    totals->preemptions += scheduler_counts(world.scheduler).preemptions;
+    scheduler_destroy(world.scheduler);
+    for (int32_t index = 0; index < MAX_DEPTH; index++) {
+        free(world.plans[index]);
+    }
+}
+
+static void every_output_is_right_and_every_block_accounted_for(void **state) {
+    (void)state;
+    struct totals totals = {0};
+    for (uint64_t seed = 1; totals.steps < TOTAL_STEPS; seed++) {
+        run_world(seed, &totals);
+    }
+    print_message("%ld steps: %ld finished, %ld cancelled, %ld preempted, %ld partial chunks, %ld "
+                  "cached tokens\n",
+                  (long)totals.steps, (long)totals.finished, (long)totals.cancelled,
+                  (long)totals.preemptions, (long)totals.split_prompts, (long)totals.cached_tokens);
+    assert_true(totals.cancelled > 500 && totals.preemptions > 500 && totals.split_prompts > 500 &&
+                totals.cached_tokens > 500);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_output_is_right_and_every_block_accounted_for)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
