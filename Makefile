@@ -68,6 +68,8 @@ build/asan/%.o: %.c | build/packages/test
 	@mkdir -p $(@D) && echo 'CC $< (sanitized)'
 	@$(CC) $(LANGUAGE) $(WARNINGS) -Werror $(SANITIZE) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
+build/release/server/api/information.o build/asan/server/api/information.o: openapi.yaml
+
 build/release/librankscope.a: $(SOURCES:%.c=build/release/%.o)
 build/asan/librankscope.a: $(SOURCES:%.c=build/asan/%.o)
 build/%/librankscope.a:

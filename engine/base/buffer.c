@@ -75,3 +75,9 @@ void buffer_printf(struct buffer *buffer, const char *format, ...) {
         buffer->length += length;
     }
 }
+
+void buffer_move(struct buffer *buffer, struct buffer *source) {
+    buffer_append(buffer, source->data, source->length);
+    buffer->failed |= source->failed;
+    buffer_clear(source);
+}

@@ -32,6 +32,9 @@ void buffer_append(struct buffer *buffer, const void *bytes, size_t length);
 void buffer_append_text(struct buffer *buffer, const char *text);
 void buffer_printf(struct buffer *buffer, const char *format, ...) PRINTF_LIKE(2);
 
+/* Appends all of `source`, and its failure if it has one, and clears it. */
+void buffer_move(struct buffer *buffer, struct buffer *source);
+
 /* The contents as a C string; never NULL. */
 static inline const char *buffer_text(const struct buffer *buffer) {
     return buffer->data ? buffer->data : "";

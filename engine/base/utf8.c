@@ -16,3 +16,11 @@ size_t utf8_valid_length(const char *text, size_t length) {
     }
     return at;
 }
+
+size_t utf8_character_count(const char *text, size_t length) {
+    size_t count = 0;
+    for (size_t at = 0; at < length; at++) {
+        count += (text[at] & 0xc0) != 0x80;
+    }
+    return count;
+}

@@ -1,0 +1,538 @@
+openapi: 3.1.0
+info:
+  title: rankscope
+  version: 0.1.0
+  description: >-
+    An OpenAI-style inference server that can be profiled while it serves. A body is read as JSON
+    whatever its content type; unknown fields are ignored, and null means unset. Every reply has an
+    X-Request-Id. A request whose Origin is not this server gets 403.
+
+paths:
+  /v1/completions:
+    post:
+      summary: Continue one or more prompts
+      requestBody:
+        required: true
+        content:
+          application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}
+      responses:
+        "200":
+          description: The completion or, with `stream`, an event for each token and then `[DONE]`.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Completion"}}
+            text/event-stream:
+              schema:
+                description: The data of one event. An error ends the stream.
+                oneOf:
+                  - $ref: "#/components/schemas/Completion"
+                  - $ref: "#/components/schemas/Error"
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "404": {$ref: "#/components/responses/UnknownModel"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "429": {$ref: "#/components/responses/Busy"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /v1/chat/completions:
+    post:
+      summary: Answer a conversation, through the model's chat template
+      requestBody:
+        required: true
+        content:
+          application/json: {schema: {$ref: "#/components/schemas/ChatRequest"}}
+      responses:
+        "200":
+          description: The answer or, with `stream`, an event for each token and then `[DONE]`.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Chat"}}
+            text/event-stream:
+              schema:
+                description: The data of one event. An error ends the stream.
+                oneOf:
+                  - $ref: "#/components/schemas/ChatChunk"
+                  - $ref: "#/components/schemas/Error"
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "404": {$ref: "#/components/responses/UnknownModel"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "429": {$ref: "#/components/responses/Busy"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /v1/models:
+    get:
+      summary: The served model, once for each of its names
+      responses:
+        "200":
+          description: The list.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Models"}}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /health:
+    get:
+      summary: Whether requests can be served
+      responses:
+        "200": {description: Ready. The body is empty.}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /live:
+    get:
+      summary: Whether the front process runs
+      responses:
+        "200": {description: It does. The body is empty.}
+
+  /version:
+    get:
+      summary: The server's version
+      responses:
+        "200":
+          description: The version.
+          content:
+            application/json:
+              schema: {type: object, required: [version], properties: {version: {type: string}}}
+
+  /openapi.yaml:
+    get:
+      summary: This document
+      responses:
+        "200":
+          description: The document.
+          content:
+            application/yaml: {schema: {type: object}}
+
+  /start_profile:
+    post:
+      summary: Start recording a trace on every rank
+      requestBody:
+        content:
+          application/json: {schema: {$ref: "#/components/schemas/ProfileRequest"}}
+      responses:
+        "200":
+          description: Every rank has the command.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/ProfileId"}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "409":
+          description: A profile is recording, or is still being written.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /stop_profile:
+    post:
+      summary: Stop recording, and write each rank's trace
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                wait: {type: [boolean, "null"], default: true}
+      responses:
+        "200":
+          description: >-
+            Every rank's file is whole on disk. With nothing recording: the last manifest, or an
+            `id` that is null.
+          content:
+            application/json:
+              schema:
+                anyOf:
+                  - $ref: "#/components/schemas/Manifest"
+                  - {type: object, required: [id], properties: {id: {type: "null"}}}
+        "202":
+          description: With `wait` false. The files are being written.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/ProfileId"}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "500":
+          description: A rank failed. The manifest, where there is one, is under `profile`.
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Error"
+                properties:
+                  profile:
+                    oneOf: [{$ref: "#/components/schemas/Manifest"}, {type: "null"}]
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /profile_status:
+    get:
+      summary: The profiler's state, and the ranks
+      responses:
+        "200":
+          description: The status.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/ProfileStatus"}}
+
+components:
+  responses:
+    Invalid:
+      description: The request is wrong, or asks for what is not supported. `param` names the field.
+      content: &error
+        application/json: {schema: {$ref: "#/components/schemas/Error"}}
+    Foreign:
+      description: The request came from a page of another origin.
+      content: *error
+    UnknownModel:
+      description: "`model` is none of the served names."
+      content: *error
+    TooLarge:
+      description: The body is over 16 MiB.
+      content: *error
+    Busy:
+      description: The queue is full.
+      headers:
+        Retry-After: {schema: {type: integer}}
+      content: *error
+    Failed:
+      description: A rank failed, or a file could not be written.
+      content: *error
+    Unavailable:
+      description: The model is loading, or the server is shutting down.
+      content: *error
+
+  schemas:
+    Error:
+      type: object
+      required: [error]
+      properties:
+        error:
+          type: object
+          required: [message, type, param, code]
+          properties:
+            message: {type: string}
+            type: {type: string}
+            param: {type: [string, "null"]}
+            code: {enum: [model_not_found, context_length_exceeded, null]}
+
+    TokenIds:
+      type: array
+      items: {type: integer, minimum: 0}
+
+    CommonRequest:
+      description: >-
+        The defaults of temperature, top_p, top_k, min_p and repetition_penalty yield to the model's
+        generation_config.json. A field marked x-unsupported gets a 400 unless it asks for nothing.
+      type: object
+      properties:
+        model: {type: [string, "null"], description: One of the served names.}
+        add_special_tokens:
+          type: [boolean, "null"]
+          description: Let the tokenizer add its own, such as BOS. On for a prompt, off for chat.
+        "n": {type: [integer, "null"], minimum: 1, maximum: 128, default: 1}
+        max_tokens:
+          type: [integer, "null"]
+          minimum: 0
+          description: 16 for a prompt, and the rest of the context for chat. 0 needs `echo`.
+        max_completion_tokens: {type: [integer, "null"], minimum: 1, description: Beats max_tokens.}
+        min_tokens: {type: [integer, "null"], minimum: 0, default: 0}
+        stop:
+          type: [string, array, "null"]
+          minLength: 1
+          maxItems: 64
+          items: {type: string, minLength: 1}
+          description: Each of at most 1,024 bytes.
+        stop_token_ids: {type: [array, "null"], maxItems: 192, items: {type: integer, minimum: 0}}
+        ignore_eos: {type: [boolean, "null"], default: false}
+        seed: {type: [integer, "null"], format: int64, description: -1 is no seed.}
+        temperature: {type: [number, "null"], minimum: 0, default: 1, description: 0 is greedy.}
+        top_p: {type: [number, "null"], exclusiveMinimum: 0, maximum: 1, default: 1}
+        top_k: {type: [integer, "null"], minimum: -1, default: 0, description: 0 and -1 are off.}
+        min_p: {type: [number, "null"], minimum: 0, maximum: 1, default: 0}
+        repetition_penalty: {type: [number, "null"], exclusiveMinimum: 0, default: 1}
+        frequency_penalty: {type: [number, "null"], minimum: -2, maximum: 2, default: 0}
+        presence_penalty: {type: [number, "null"], minimum: -2, maximum: 2, default: 0}
+        logit_bias:
+          type: [object, "null"]
+          maxProperties: 1024
+          additionalProperties: {type: number}
+          description: By token id. A bias is clamped to between -100 and 100.
+        stream: {type: [boolean, "null"], default: false}
+        stream_options:
+          type: [object, "null"]
+          properties:
+            include_usage: {type: [boolean, "null"]}
+            continuous_usage_stats: {type: [boolean, "null"]}
+        include_stop_str_in_output: {type: [boolean, "null"], default: false}
+        skip_special_tokens: {type: [boolean, "null"], default: true}
+        return_token_ids: {type: [boolean, "null"], default: false}
+        return_tokens_as_token_ids: {type: [boolean, "null"], default: false}
+        allowed_token_ids: {x-unsupported: true, enum: [null]}
+        bad_words: {x-unsupported: true, enum: [null, []]}
+        best_of: {x-unsupported: true, enum: [null, 1]}
+        cache_salt: {x-unsupported: true, enum: [null]}
+        guided_choice: {x-unsupported: true, enum: [null]}
+        guided_grammar: {x-unsupported: true, enum: [null]}
+        guided_json: {x-unsupported: true, enum: [null]}
+        guided_regex: {x-unsupported: true, enum: [null]}
+        logits_processors: {x-unsupported: true, enum: [null, []]}
+        priority: {x-unsupported: true, enum: [null, 0]}
+        prompt_logprobs: {x-unsupported: true, enum: [null]}
+        response_format: {x-unsupported: true, enum: [null, {type: text}]}
+        structural_tag: {x-unsupported: true, enum: [null]}
+        structured_outputs: {x-unsupported: true, enum: [null, {}]}
+        truncate_prompt_tokens: {x-unsupported: true, enum: [null]}
+        use_beam_search: {x-unsupported: true, enum: [null, false]}
+
+    CompletionRequest:
+      $ref: "#/components/schemas/CommonRequest"
+      required: [prompt]
+      properties:
+        prompt:
+          anyOf:
+            - type: string
+            - $ref: "#/components/schemas/TokenIds"
+            - type: array
+              items:
+                oneOf: [{type: string}, {$ref: "#/components/schemas/TokenIds"}]
+        echo:
+          type: [boolean, "null"]
+          default: false
+          description: Put the prompt, and with `logprobs` its scores, before the output.
+        logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
+        prompt_embeds: {x-unsupported: true, enum: [null]}
+        suffix: {x-unsupported: true, enum: [null, ""]}
+
+    ChatRequest:
+      $ref: "#/components/schemas/CommonRequest"
+      required: [messages]
+      properties:
+        messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Message"}}
+        chat_template_kwargs: {type: [object, "null"], description: More template variables.}
+        add_generation_prompt: {type: [boolean, "null"], default: true}
+        logprobs: {type: [boolean, "null"], default: false}
+        top_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
+        audio: {x-unsupported: true, enum: [null]}
+        chat_template: {x-unsupported: true, enum: [null]}
+        continue_final_message: {x-unsupported: true, enum: [null, false]}
+        documents: {x-unsupported: true, enum: [null, []]}
+        echo: {x-unsupported: true, enum: [null, false]}
+        function_call: {x-unsupported: true, enum: [null, none, auto]}
+        functions: {x-unsupported: true, enum: [null, []]}
+        modalities: {x-unsupported: true, enum: [null, [text]]}
+        tool_choice: {x-unsupported: true, enum: [null, none, auto]}
+        tools: {x-unsupported: true, enum: [null, []]}
+        web_search_options: {x-unsupported: true, enum: [null]}
+
+    Message:
+      type: object
+      required: [role]
+      properties:
+        role: {type: string, minLength: 1}
+        content:
+          type: [string, array, "null"]
+          description: Parts are joined by line breaks. Only an assistant's content may be null.
+          items:
+            type: [object, string]
+            required: [text]
+            properties: {type: {const: text}, text: {type: string}}
+
+    Usage:
+      type: object
+      required: [prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details]
+      additionalProperties: false
+      properties:
+        prompt_tokens: {type: integer}
+        completion_tokens: {type: integer}
+        total_tokens: {type: integer}
+        prompt_tokens_details:
+          type: object
+          required: [cached_tokens]
+          properties: {cached_tokens: {type: integer}}
+
+    Envelope:
+      type: object
+      required: [id, object, created, model, choices]
+      properties:
+        id: {type: string}
+        created: {type: integer}
+        model: {type: string}
+        usage: {$ref: "#/components/schemas/Usage"}
+
+    Choice:
+      type: object
+      required: [index, logprobs, finish_reason]
+      properties:
+        index: {type: integer, description: The prompt's index times n, plus the choice's.}
+        token_ids: {$ref: "#/components/schemas/TokenIds"}
+        finish_reason: {enum: [stop, length, null]}
+        stop_reason:
+          type: [string, integer, "null"]
+          description: Which of the request's own stop strings or tokens ended it.
+
+    Completion:
+      $ref: "#/components/schemas/Envelope"
+      unevaluatedProperties: false
+      properties:
+        object: {const: text_completion}
+        choices:
+          type: array
+          items:
+            $ref: "#/components/schemas/Choice"
+            required: [text]
+            unevaluatedProperties: false
+            properties:
+              text: {type: string}
+              prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
+              logprobs:
+                type: [object, "null"]
+                description: An echoed prompt's first token has no score, and so has nulls.
+                required: [tokens, token_logprobs, top_logprobs, text_offset]
+                properties:
+                  tokens: {type: array, items: {type: string}}
+                  token_logprobs: {type: array, items: {type: [number, "null"]}}
+                  top_logprobs:
+                    type: array
+                    items: {type: [object, "null"], additionalProperties: {type: number}}
+                  text_offset: {type: array, items: {type: integer}}
+
+    ScoredToken:
+      type: object
+      required: [token, logprob, bytes]
+      properties:
+        token: {type: string}
+        logprob: {type: number}
+        bytes: {type: array, items: {type: integer, minimum: 0, maximum: 255}}
+
+    ChatLogprobs:
+      type: [object, "null"]
+      required: [content]
+      properties:
+        refusal: {type: "null"}
+        content:
+          type: array
+          items:
+            $ref: "#/components/schemas/ScoredToken"
+            required: [top_logprobs]
+            properties:
+              top_logprobs: {type: array, items: {$ref: "#/components/schemas/ScoredToken"}}
+
+    Chat:
+      $ref: "#/components/schemas/Envelope"
+      required: [usage]
+      unevaluatedProperties: false
+      properties:
+        object: {const: chat.completion}
+        prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
+        choices:
+          type: array
+          items:
+            $ref: "#/components/schemas/Choice"
+            required: [message]
+            unevaluatedProperties: false
+            properties:
+              logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
+              message:
+                type: object
+                required: [role, content]
+                properties:
+                  role: {const: assistant}
+                  content: {type: string}
+                  refusal: {type: "null"}
+
+    ChatChunk:
+      $ref: "#/components/schemas/Envelope"
+      unevaluatedProperties: false
+      properties:
+        object: {const: chat.completion.chunk}
+        prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
+        choices:
+          type: array
+          items:
+            $ref: "#/components/schemas/Choice"
+            required: [delta]
+            unevaluatedProperties: false
+            properties:
+              logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
+              delta:
+                type: object
+                required: [content]
+                properties:
+                  role: {const: assistant}
+                  content: {type: string}
+
+    Models:
+      type: object
+      required: [object, data]
+      properties:
+        object: {const: list}
+        data:
+          type: array
+          items:
+            type: object
+            required: [id, object, created, owned_by, root, max_model_len]
+            properties:
+              id: {type: string}
+              object: {const: model}
+              created: {type: integer}
+              owned_by: {type: string}
+              root: {type: string, description: MODEL as it was given.}
+              max_model_len: {type: integer, description: The most tokens of prompt and output.}
+
+    ProfileRequest:
+      type: object
+      properties:
+        profile_prefix:
+          type: [string, "null"]
+          pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+          description: Starts the name of each rank's file.
+        max_iterations: {type: [integer, "null"], description: Stop after this many steps.}
+        num_steps: {type: [integer, "null"], description: The same as max_iterations.}
+        max_bytes: {type: [integer, "null"], description: Of one rank's uncompressed JSON.}
+
+    ProfileId:
+      type: object
+      required: [id]
+      properties:
+        id: {type: string, description: The profile's start in ns since the epoch.}
+
+    Manifest:
+      type: object
+      required: [format_version, id, instance_id, trigger, ranks]
+      properties:
+        format_version: {const: 1}
+        id: {type: string}
+        instance_id: {type: string}
+        trigger: {type: string}
+        first_step: {type: [integer, "null"]}
+        last_step: {type: [integer, "null"]}
+        warnings: {type: array, items: {type: string}}
+        ranks:
+          type: array
+          items:
+            type: object
+            required: [rank, host, file, bytes, events, dropped, error]
+            properties:
+              rank: {type: integer}
+              host: {type: string}
+              file: {type: [string, "null"]}
+              bytes: {type: integer}
+              events: {type: integer}
+              dropped: {type: integer}
+              clock_offset_ns: {type: integer}
+              clock_error_ns: {type: integer}
+              error: {type: [string, "null"]}
+
+    ProfileStatus:
+      type: object
+      required: [state, instance_id, ranks]
+      properties:
+        state: {enum: [idle, recording, writing]}
+        instance_id: {type: string}
+        ranks:
+          type: array
+          items:
+            type: object
+            required: [rank, host, pid, device]
+            properties:
+              rank: {type: integer}
+              host: {type: string}
+              pid: {type: integer}
+              device: {type: string}

@@ -1,0 +1,90 @@
+#include "server/api/call.h"
+
+#include "server/api/errors.h"
+#include "server/api/intake.h"
+#include "server/api/state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void call_destroy(struct call *call) {
+    if (call->is_listed) {
+        LIST_REMOVE(call, in_api);
+    }
+    completion_destroy(call->completion);
+    buffer_free(&call->body);
+    buffer_free(&call->opening);
+    free(call);
+}
+
+void call_fail(struct call *call, unsigned status, const char *message) {
+    if (call->is_streaming) {
+        struct refusal refusal = {0};
+        error_set(&refusal.error, "%s", message);
+        struct buffer *events = http_stream_buffer(call->exchange);
+        buffer_append_text(events, "data: {");
+        api_append_error(events, status, &refusal);
+        buffer_append_text(events, "}\n\ndata: [DONE]\n\n");
+        http_stream_end(call->exchange);
+    } else {
+        api_reply_error(call->exchange, status, "%s", message);
+    }
+    call_destroy(call);
+}
+
+static void on_hangup(void *context) {
+    struct call *call = context;
+    call->exchange = NULL;
+    if (call->is_listed) {
+        call_destroy(call);
+    }
+}
+
+void call_begin(struct api *api, struct http_exchange *exchange, const struct call_kind *kind) {
+    struct buffer *body = &http_request(exchange)->body;
+    struct call *call = intake_has_room(api->intake, body->length) ? malloc(sizeof *call) : NULL;
+    if (!call) {
+        api_reply_error(exchange, 429, "too many requests are waiting to be read; try again soon");
+        return;
+    }
+    *call = (struct call){.api = api,
+                          .kind = kind,
+                          .exchange = exchange,
+                          .body = *body,
+                          .body_bytes = body->length,
+                          .opening = buffer_make(MAX_REPLY_BYTES)};
+    *body = buffer_make(0);
+    http_on_hangup(exchange, on_hangup, call);
+    intake_push(api->intake, call);
+}
+
+void call_prepare(struct call *call) {
+    const char *text = buffer_text(&call->body);
+    bool is_empty = strspn(text, " \t\r\n") == call->body.length;
+    cJSON *body = is_empty ? NULL : json_parse(text, call->body.length, &call->refusal.error);
+    buffer_free(&call->body);
+    if (body && !cJSON_IsObject(body)) {
+        error_set(&call->refusal.error, "the body must be a JSON object");
+    } else if (body || is_empty) {
+        call->prepared = call->kind->prepare(call, body);
+    }
+    cJSON_Delete(body);
+}
+
+void call_resume(struct call *call) {
+    struct api *api = call->api;
+    if (!call->exchange) {
+        call_destroy(call);
+    } else if (api->closed_status) {
+        call_fail(call, api->closed_status, api->closed_reason.message);
+    } else if (!call->prepared) {
+        const char *code = call->refusal.code;
+        unsigned status = code && strcmp(code, CODE_MODEL_NOT_FOUND) == 0 ? 404 : 400;
+        api_refuse(call->exchange, (struct http_head){.status = status}, &call->refusal);
+        call_destroy(call);
+    } else {
+        LIST_INSERT_HEAD(&api->calls, call, in_api);
+        call->is_listed = true;
+        call->kind->run(call);
+    }
+}

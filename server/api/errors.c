@@ -1,0 +1,67 @@
+#include "server/api/errors.h"
+
+#include "engine/base/json.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#define JSON_TYPE "application/json"
+
+static const char *error_type(unsigned status) {
+    static const struct {
+        unsigned status;
+        const char *type;
+    } types[] = {
+        {403, "permission_error"}, {404, "not_found_error"}, {409, "conflict_error"},
+        {429, "rate_limit_error"}, {500, "server_error"},    {503, "unavailable_error"},
+    };
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (types[i].status == status) {
+            return types[i].type;
+        }
+    }
+    return "invalid_request_error";
+}
+
+void api_reply(struct http_exchange *exchange, unsigned status, struct buffer *json) {
+    if (json->failed) {
+        buffer_free(json);
+        api_reply_error(exchange, 500, "the reply is too large; stream it, or ask for less");
+        return;
+    }
+    http_reply(exchange, &(struct http_head){.status = status, .content_type = JSON_TYPE}, json);
+}
+
+void api_append_error(struct buffer *json, unsigned status, const struct refusal *refusal) {
+    buffer_append_text(json, "\"error\":{\"message\":");
+    json_append_text(json, refusal->error.message);
+    buffer_printf(json, ",\"type\":\"%s\",\"param\":", error_type(status));
+    json_append_text(json, refusal->field);
+    buffer_append_text(json, ",\"code\":");
+    json_append_text(json, refusal->code);
+    buffer_append_text(json, "}");
+}
+
+void api_refuse(struct http_exchange *exchange, struct http_head head,
+                const struct refusal *refusal) {
+    head.content_type = JSON_TYPE;
+    if (head.status == 429) {
+        head.header_name = "Retry-After";
+        head.header_value = "1";
+    }
+    struct buffer json = buffer_make(MAX_REPLY_BYTES);
+    buffer_append_text(&json, "{");
+    api_append_error(&json, head.status, refusal);
+    buffer_append_text(&json, "}");
+    http_reply(exchange, &head, &json);
+}
+
+void api_reply_error(struct http_exchange *exchange, unsigned status, const char *format, ...) {
+    struct refusal refusal = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(refusal.error.message, sizeof refusal.error.message, format, arguments);
+    va_end(arguments);
+    error_set(&refusal.error, "%s", refusal.error.message); /* makes it one line of UTF-8 */
+    api_refuse(exchange, (struct http_head){.status = status}, &refusal);
+}

@@ -1,0 +1,22 @@
+/* Replies in JSON, and errors in OpenAI's shape. */
+#pragma once
+
+#include "server/completion/refusal.h"
+#include "server/http/http.h"
+
+enum {
+    MAX_REPLY_BYTES = 1 << 30
+};
+
+/* Takes the bytes of `json`. One that has failed gives a 500. */
+void api_reply(struct http_exchange *exchange, unsigned status, struct buffer *json);
+
+/* Appends the member "error". */
+void api_append_error(struct buffer *json, unsigned status, const struct refusal *refusal);
+
+void api_refuse(struct http_exchange *exchange, struct http_head head,
+                const struct refusal *refusal);
+
+/* An error that is about no field. */
+void api_reply_error(struct http_exchange *exchange, unsigned status, const char *format, ...)
+    PRINTF_LIKE(3);

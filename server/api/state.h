@@ -1,0 +1,16 @@
+/* What the files of the API share. */
+#pragma once
+
+#include "server/api/api.h"
+#include "server/api/call.h"
+
+struct api {
+    struct served_model *model;
+    struct profiler *profiler;
+    struct intake *intake;
+    LIST_HEAD(, call) calls; /* all that are back from the intake and not yet answered */
+    int32_t max_waiting;
+    int64_t created_s;
+    unsigned closed_status; /* 0 while the API is open */
+    struct error closed_reason;
+};

@@ -1,0 +1,183 @@
+#include "server/completion/completion.h"
+
+#include "engine/base/random.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool check_model_name(const struct served_model *model, const cJSON *name,
+                             struct refusal *refusal) {
+    const struct flag_words *names = &model->options->served_names;
+    if (name && !cJSON_IsString(name)) {
+        return REFUSE(refusal, "model", "model: expected a string");
+    }
+    if (!name || !*name->valuestring) {
+        return true;
+    }
+    for (int32_t i = 0; i < names->count; i++) {
+        if (strcmp(name->valuestring, names->words[i]) == 0) {
+            return true;
+        }
+    }
+    refusal->code = CODE_MODEL_NOT_FOUND;
+    return REFUSE(refusal, "model", "model: '%.200s' does not exist; the model here is '%s'",
+                  name->valuestring, names->words[0]);
+}
+
+static bool read_prompts(struct completion *completion, cJSON *body, struct refusal *refusal) {
+    const struct settings *settings = &completion->settings;
+    const cJSON *value = settings->kind == REQUEST_TEXT ? json_get(body, "prompt") : NULL;
+    bool is_batch = cJSON_IsArray(value) && value->child && !cJSON_IsNumber(value->child);
+    int32_t count = is_batch ? cJSON_GetArraySize(value) : 1;
+    if (count > MAX_REQUEST_CHOICES / settings->choices_per_prompt) {
+        return REFUSE(refusal, "prompt",
+                      "prompt: %d prompts with n = %d pass the limit of %d choices", count,
+                      settings->choices_per_prompt, MAX_REQUEST_CHOICES);
+    }
+    completion->prompts = calloc(count, sizeof *completion->prompts);
+    if (!completion->prompts) {
+        return FAIL_MEMORY(&refusal->error);
+    }
+    completion->prompt_count = count;
+    if (settings->kind == REQUEST_CHAT) {
+        return prompt_read_chat(completion->prompts, body, completion->model, settings, refusal);
+    }
+    const cJSON *item = is_batch ? value->child : value;
+    int64_t tokens = 0;
+    for (int32_t i = 0; i < count; i++, item = is_batch ? item->next : NULL) {
+        if (!prompt_read(&completion->prompts[i], item, completion->model, settings, refusal)) {
+            return is_batch ? FAIL_CONTEXT(&refusal->error, "item %d of the batch", i) : false;
+        }
+        tokens += (int64_t)prompt_length(&completion->prompts[i]) * settings->choices_per_prompt;
+        if (tokens > MAX_REQUEST_TOKENS) {
+            return REFUSE(refusal, "prompt",
+                          "prompt: the choices' prompts pass the limit of %d "
+                          "tokens in all; split the request",
+                          MAX_REQUEST_TOKENS);
+        }
+    }
+    return true;
+}
+
+static bool make_choices(struct completion *completion, struct error *error) {
+    int32_t per_prompt = completion->settings.choices_per_prompt;
+    int32_t count = completion->prompt_count * per_prompt;
+    completion->choices = calloc(count, sizeof *completion->choices);
+    if (!completion->choices) {
+        return FAIL_MEMORY(error);
+    }
+    for (int32_t i = 0; i < count; i++) {
+        struct choice *choice = &completion->choices[i];
+        *choice = choice_make(&completion->settings, &completion->prompts[i / per_prompt],
+                              completion->model->tokenizer);
+        choice->completion = completion;
+        choice->index = i;
+    }
+    completion->choice_count = completion->unfinished_count = count;
+    return true;
+}
+
+struct completion *completion_create(struct served_model *model, enum request_kind kind,
+                                     cJSON *body, struct refusal *refusal) {
+    struct completion *completion = calloc(1, sizeof *completion);
+    if (!completion) {
+        error_set(&refusal->error, "out of memory");
+        return NULL;
+    }
+    completion->model = model;
+    completion->settings = model->defaults;
+    if (!check_model_name(model, json_get(body, "model"), refusal) ||
+        !settings_read(&completion->settings, kind, body, model->config.vocab_size, refusal) ||
+        !read_prompts(completion, body, refusal) || !make_choices(completion, &refusal->error)) {
+        completion_destroy(completion);
+        return NULL;
+    }
+    return completion;
+}
+
+static void cancel(struct choice *choice) {
+    if (choice->sequence) {
+        engine_cancel(choice->completion->model->engine, choice->sequence);
+        choice->sequence = NULL;
+    }
+}
+
+void completion_destroy(struct completion *completion) {
+    if (!completion) {
+        return;
+    }
+    for (int32_t i = 0; i < completion->choice_count; i++) {
+        cancel(&completion->choices[i]);
+        choice_free(&completion->choices[i]);
+    }
+    for (int32_t i = 0; i < completion->prompt_count; i++) {
+        prompt_free(&completion->prompts[i]);
+    }
+    free(completion->choices);
+    free(completion->prompts);
+    settings_free(&completion->settings);
+    free(completion);
+}
+
+static int32_t list_stop_tokens(const struct completion *completion, int32_t *tokens) {
+    const struct served_model *model = completion->model;
+    const struct buffer *own = &completion->settings.stop_tokens;
+    int32_t count = completion->settings.ignore_eos ? 0 : model->eos_token_count;
+    memcpy(tokens, model->eos_tokens, count * sizeof *tokens);
+    memcpy(tokens + count, buffer_text(own), own->length);
+    return count + (int32_t)(own->length / sizeof *tokens);
+}
+
+/* A seeded prompt gives the same choices wherever it stands in a batch. */
+static uint64_t choose_seed(struct completion *completion, const struct choice *choice) {
+    const struct settings *settings = &completion->settings;
+    if (settings->seed == NO_SEED) {
+        return served_model_draw_seed(completion->model);
+    }
+    return random_bits(settings->seed, choice->index % settings->choices_per_prompt);
+}
+
+bool completion_submit(struct completion *completion, completion_listener *listener, void *owner,
+                       struct error *error) {
+    const struct settings *settings = &completion->settings;
+    completion->listener = listener;
+    completion->owner = owner;
+    int32_t stop_tokens[MAX_STOP_TOKENS];
+    struct engine_request request = {
+        .sampling = settings->sampling,
+        .biases = (const struct logit_bias *)settings->biases.data,
+        .bias_count = (int32_t)(settings->biases.length / sizeof(struct logit_bias)),
+        .stop_tokens = stop_tokens,
+        .stop_token_count = list_stop_tokens(completion, stop_tokens),
+    };
+    for (int32_t i = 0; i < completion->choice_count; i++) {
+        struct choice *choice = &completion->choices[i];
+        request.prompt = prompt_ids(choice->prompt);
+        request.prompt_length = prompt_length(choice->prompt);
+        request.max_tokens = max_i64(choice->prompt->max_tokens, 1);
+        request.sampling.seed = choose_seed(completion, choice);
+        request.owner = choice;
+        choice->sequence = engine_submit(completion->model->engine, &request, error);
+        if (!choice->sequence) {
+            return false;
+        }
+    }
+    return true;
+}
+
+void completion_on_output(void *context, const struct engine_output *output) {
+    (void)context;
+    struct choice *choice = output->owner;
+    struct completion *completion = choice->completion;
+    if (output->finish != FINISH_NONE) {
+        choice->sequence = NULL;
+    }
+    choice_add(choice, output);
+    if (choice->finish != FINISH_NONE) {
+        cancel(choice);
+        completion->unfinished_count--;
+    }
+    if (!output->is_prompt) {
+        completion->listener(completion->owner, choice);
+    }
+}

@@ -1,0 +1,300 @@
+#include "server/completion/fields.h"
+
+#include "server/text/stop_strings.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_BIAS 100
+#define MIN_TEMPERATURE 0.01f /* a lower one, but for 0, is raised to this, as in vLLM */
+
+struct field_reader {
+    const struct field *field;
+    struct settings *settings;
+    void *target; /* the field's member of the settings */
+    int32_t vocab_size;
+};
+
+static bool read_switch(const struct field_reader *reader, const cJSON *value,
+                        struct error *error) {
+    *(bool *)reader->target = cJSON_IsTrue(value);
+    return cJSON_IsBool(value) || FAIL(error, "expected true or false");
+}
+
+static bool read_integer(const struct field_reader *reader, const cJSON *value,
+                         struct error *error) {
+    const struct field *field = reader->field;
+    int64_t number;
+    if (!json_to_int64(value, &number) || (double)number < field->minimum ||
+        (double)number > field->maximum) {
+        return FAIL(error, "expected a whole number from %.0f to %.0f", field->minimum,
+                    field->maximum);
+    }
+    *(int32_t *)reader->target = (int32_t)number;
+    return true;
+}
+
+/* A minimum of FLT_MIN stands for "above 0". */
+static bool read_number(const struct field_reader *reader, const cJSON *value,
+                        struct error *error) {
+    const struct field *field = reader->field;
+    double number = cJSON_GetNumberValue(value);
+    if (number >= field->minimum && number <= field->maximum) {
+        *(float *)reader->target = (float)number;
+        return true;
+    }
+    bool above_zero = field->minimum == FLT_MIN;
+    return FAIL(error, "expected a number %s %g and at most %g",
+                above_zero ? "above" : "of at least", above_zero ? 0 : field->minimum,
+                field->maximum);
+}
+
+static bool read_seed(const struct field_reader *reader, const cJSON *value, struct error *error) {
+    return json_to_int64(value, reader->target) ||
+           FAIL(error, "expected a whole number that fits in 64 bits with a sign");
+}
+
+static bool add_stop_string(struct buffer *stops, const cJSON *value, struct error *error) {
+    const char *stop = cJSON_GetStringValue(value);
+    if (!stop || !*stop || strlen(stop) > MAX_STOP_STRING_BYTES) {
+        return FAIL(error, "expected a string of 1 to %d bytes, or a list of them",
+                    MAX_STOP_STRING_BYTES);
+    }
+    buffer_append(stops, stop, strlen(stop) + 1);
+    return !stops->failed || FAIL_MEMORY(error);
+}
+
+static bool read_stop_strings(const struct field_reader *reader, const cJSON *value,
+                              struct error *error) {
+    if (!cJSON_IsArray(value)) {
+        return add_stop_string(reader->target, value, error);
+    }
+    if (cJSON_GetArraySize(value) > MAX_STOP_STRINGS) {
+        return FAIL(error, "expected at most %d strings", MAX_STOP_STRINGS);
+    }
+    for (const cJSON *item = value->child; item; item = item->next) {
+        if (!add_stop_string(reader->target, item, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool token_id_read(const cJSON *value, int32_t vocab_size, int32_t *token, struct error *error) {
+    int64_t number;
+    if (!json_to_int64(value, &number)) {
+        return FAIL(error, "expected a token id, which is a whole number");
+    }
+    *token = (int32_t)number;
+    return (number >= 0 && number < vocab_size) ||
+           FAIL(error, "token id %lld is outside the vocabulary, which runs from 0 to %d",
+                (long long)number, vocab_size - 1);
+}
+
+static bool read_stop_tokens(const struct field_reader *reader, const cJSON *value,
+                             struct error *error) {
+    if (!cJSON_IsArray(value) || cJSON_GetArraySize(value) > MAX_REQUEST_STOP_TOKENS) {
+        return FAIL(error, "expected a list of at most %d token ids", MAX_REQUEST_STOP_TOKENS);
+    }
+    struct buffer *tokens = reader->target;
+    for (const cJSON *item = value->child; item; item = item->next) {
+        int32_t token;
+        if (!token_id_read(item, reader->vocab_size, &token, error)) {
+            return false;
+        }
+        buffer_append(tokens, &token, sizeof token);
+    }
+    return !tokens->failed || FAIL_MEMORY(error);
+}
+
+static bool read_biases(const struct field_reader *reader, const cJSON *value,
+                        struct error *error) {
+    if (!cJSON_IsObject(value) || cJSON_GetArraySize(value) > MAX_LOGIT_BIASES) {
+        return FAIL(error, "expected an object of at most %d token ids", MAX_LOGIT_BIASES);
+    }
+    struct buffer *biases = reader->target;
+    for (const cJSON *item = value->child; item; item = item->next) {
+        char *end;
+        long token = strtol(item->string, &end, 10);
+        if (end == item->string || *end || token < 0 || token >= reader->vocab_size) {
+            return FAIL(error, "'%.40s' is not a token id from 0 to %d", item->string,
+                        reader->vocab_size - 1);
+        }
+        if (!cJSON_IsNumber(item)) {
+            return FAIL(error, "the bias of token %ld is not a number", token);
+        }
+        struct logit_bias bias = {token, fmax(-MAX_BIAS, fmin(item->valuedouble, MAX_BIAS))};
+        buffer_append(biases, &bias, sizeof bias);
+    }
+    return !biases->failed || FAIL_MEMORY(error);
+}
+
+static bool read_stream_options(const struct field_reader *reader, const cJSON *value,
+                                struct error *error) {
+    const cJSON *usage = json_get(value, "include_usage");
+    const cJSON *continuous = json_get(value, "continuous_usage_stats");
+    if (!cJSON_IsObject(value) || (usage && !cJSON_IsBool(usage)) ||
+        (continuous && !cJSON_IsBool(continuous))) {
+        return FAIL(error, "expected an object in which include_usage and continuous_usage_stats "
+                           "are true or false");
+    }
+    reader->settings->include_usage = cJSON_IsTrue(usage);
+    reader->settings->continuous_usage = cJSON_IsTrue(usage) && cJSON_IsTrue(continuous);
+    return true;
+}
+
+#define TEXT REQUEST_TEXT
+#define CHAT REQUEST_CHAT
+#define BOTH (REQUEST_TEXT | REQUEST_CHAT)
+#define ALL (BOTH | REQUEST_DEFAULTS)
+#define AT(member) .offset = offsetof(struct settings, member)
+
+/* Of two rows with one member, the later wins. */
+const struct field request_fields[] = {
+    {"model", BOTH, .read = NULL},
+    {"prompt", TEXT, .read = NULL},
+    {"messages", CHAT, .read = NULL},
+    {"chat_template_kwargs", CHAT, .read = NULL},
+    {"add_generation_prompt", CHAT, read_switch, AT(add_generation_prompt)},
+    {"add_special_tokens", BOTH, read_switch, AT(add_special_tokens)},
+
+    {"n", BOTH, read_integer, AT(choices_per_prompt), 1, MAX_CHOICES_PER_PROMPT},
+    {"max_new_tokens", REQUEST_DEFAULTS, read_integer, AT(default_max_tokens), 1, INT32_MAX},
+    {"max_tokens", BOTH, read_integer, AT(max_tokens), 0, INT32_MAX},
+    {"max_completion_tokens", BOTH, read_integer, AT(max_tokens), 1, INT32_MAX},
+    {"min_tokens", BOTH, read_integer, AT(sampling.min_tokens), 0, INT32_MAX},
+    {"stop", BOTH, read_stop_strings, AT(stop_strings)},
+    {"stop_token_ids", BOTH, read_stop_tokens, AT(stop_tokens)},
+    {"ignore_eos", BOTH, read_switch, AT(ignore_eos)},
+
+    {"seed", BOTH, read_seed, AT(seed)},
+    {"temperature", ALL, read_number, AT(sampling.temperature), 0, FLT_MAX},
+    {"top_p", ALL, read_number, AT(sampling.top_p), FLT_MIN, 1},
+    {"top_k", ALL, read_integer, AT(sampling.top_k), -1, INT32_MAX},
+    {"min_p", ALL, read_number, AT(sampling.min_p), 0, 1},
+    {"repetition_penalty", ALL, read_number, AT(sampling.repetition_penalty), FLT_MIN, FLT_MAX},
+    {"frequency_penalty", BOTH, read_number, AT(sampling.frequency_penalty), -2, 2},
+    {"presence_penalty", BOTH, read_number, AT(sampling.presence_penalty), -2, 2},
+    {"logit_bias", BOTH, read_biases, AT(biases)},
+
+    {"stream", BOTH, read_switch, AT(stream)},
+    {"stream_options", BOTH, .read = read_stream_options},
+    {"echo", TEXT, read_switch, AT(echo)},
+    {"logprobs", TEXT, read_integer, AT(sampling.logprobs), 0, MAX_TOP_LOGPROBS},
+    {"logprobs", CHAT, read_switch, AT(chat_logprobs)},
+    {"top_logprobs", CHAT, read_integer, AT(top_logprobs), 0, MAX_TOP_LOGPROBS},
+    {"include_stop_str_in_output", BOTH, read_switch, AT(include_stop_text)},
+    {"skip_special_tokens", BOTH, read_switch, AT(skip_special_tokens)},
+    {"return_token_ids", BOTH, read_switch, AT(return_token_ids)},
+    {"return_tokens_as_token_ids", BOTH, read_switch, AT(spell_tokens_as_ids)},
+
+    {"allowed_token_ids", BOTH, .harmless = ""},
+    {"audio", CHAT, .harmless = ""},
+    {"bad_words", BOTH, .harmless = "[]"},
+    {"best_of", BOTH, .harmless = "1"},
+    {"cache_salt", BOTH, .harmless = ""},
+    {"chat_template", CHAT, .harmless = ""},
+    {"continue_final_message", CHAT, .harmless = "false"},
+    {"documents", CHAT, .harmless = "[]"},
+    {"echo", CHAT, .harmless = "false"},
+    {"function_call", CHAT, .harmless = "\"none\"|\"auto\""},
+    {"functions", CHAT, .harmless = "[]"},
+    {"guided_choice", BOTH, .harmless = ""},
+    {"guided_grammar", BOTH, .harmless = ""},
+    {"guided_json", BOTH, .harmless = ""},
+    {"guided_regex", BOTH, .harmless = ""},
+    {"logits_processors", BOTH, .harmless = "[]"},
+    {"modalities", CHAT, .harmless = "[\"text\"]"},
+    {"priority", BOTH, .harmless = "0"},
+    {"prompt_embeds", TEXT, .harmless = ""},
+    {"prompt_logprobs", BOTH, .harmless = ""},
+    {"response_format", BOTH, .harmless = "{\"type\":\"text\"}"},
+    {"structural_tag", BOTH, .harmless = ""},
+    {"structured_outputs", BOTH, .harmless = "{}"},
+    {"suffix", TEXT, .harmless = "\"\""},
+    {"tool_choice", CHAT, .harmless = "\"none\"|\"auto\""},
+    {"tools", CHAT, .harmless = "[]"},
+    {"truncate_prompt_tokens", BOTH, .harmless = ""},
+    {"use_beam_search", BOTH, .harmless = "false"},
+    {"web_search_options", CHAT, .harmless = ""},
+    {0},
+};
+
+static bool check_harmless(const struct field *field, const cJSON *value, struct error *error) {
+    char spelling[32];
+    bool is_short = cJSON_PrintPreallocated((cJSON *)value, spelling, sizeof spelling, false);
+    for (const char *harmless = field->harmless; is_short && *harmless;) {
+        size_t length = strcspn(harmless, "|");
+        if (length == strlen(spelling) && memcmp(harmless, spelling, length) == 0) {
+            return true;
+        }
+        harmless += length + (harmless[length] == '|');
+    }
+    return FAIL(error, "not supported; leave it out%s%s", *field->harmless ? ", or send " : "",
+                field->harmless);
+}
+
+/* Checks the fields against each other, and puts them in the engine's terms. */
+static bool settle(struct settings *settings, struct refusal *refusal) {
+    struct sampling *sampling = &settings->sampling;
+    if (settings->max_tokens == 0 && !settings->echo) {
+        return REFUSE(refusal, "max_tokens", "max_tokens: expected at least 1, or 0 with echo");
+    }
+    if (settings->top_logprobs > 0 && !settings->chat_logprobs) {
+        return REFUSE(refusal, "top_logprobs", "top_logprobs: needs \"logprobs\": true");
+    }
+    if (settings->chat_logprobs) {
+        sampling->logprobs = settings->top_logprobs;
+    }
+    if (settings->echo) {
+        sampling->prompt_logprobs = sampling->logprobs;
+    }
+    if (sampling->temperature > 0) {
+        sampling->temperature = fmaxf(sampling->temperature, MIN_TEMPERATURE);
+    }
+    sampling->top_k = max_i64(sampling->top_k, 0);
+    return true;
+}
+
+struct settings settings_defaults(void) {
+    return (struct settings){
+        .sampling = SAMPLING_DEFAULTS,
+        .seed = NO_SEED,
+        .choices_per_prompt = 1,
+        .max_tokens = NO_MAX_TOKENS,
+        .default_max_tokens = INT32_MAX,
+        .skip_special_tokens = true,
+        .add_generation_prompt = true,
+        .stop_strings = buffer_make(MAX_STOP_STRINGS * (MAX_STOP_STRING_BYTES + 1)),
+        .stop_tokens = buffer_make(MAX_STOP_TOKENS * sizeof(int32_t)),
+        .biases = buffer_make(MAX_LOGIT_BIASES * sizeof(struct logit_bias)),
+    };
+}
+
+bool settings_read(struct settings *settings, enum request_kind kind, const cJSON *body,
+                   int32_t vocab_size, struct refusal *refusal) {
+    if (!cJSON_IsObject(body)) {
+        return REFUSE(refusal, NULL, "expected a JSON object");
+    }
+    settings->kind = kind;
+    settings->add_special_tokens = kind == REQUEST_TEXT; /* a chat template writes its own */
+    for (const struct field *field = request_fields; field->name; field++) {
+        const cJSON *value = field->kinds & kind ? json_get(body, field->name) : NULL;
+        struct field_reader reader = {field, settings, (char *)settings + field->offset,
+                                      vocab_size};
+        if (value && ((field->read && !field->read(&reader, value, &refusal->error)) ||
+                      (field->harmless && !check_harmless(field, value, &refusal->error)))) {
+            refusal->field = field->name;
+            return FAIL_CONTEXT(&refusal->error, "%s", field->name);
+        }
+    }
+    return settle(settings, refusal);
+}
+
+void settings_free(struct settings *settings) {
+    buffer_free(&settings->stop_strings);
+    buffer_free(&settings->stop_tokens);
+    buffer_free(&settings->biases);
+}

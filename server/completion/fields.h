@@ -1,0 +1,72 @@
+/* The fields of a completion or chat request, as one table. Any thread may call. */
+#pragma once
+
+#include "engine/base/json.h"
+#include "engine/request.h"
+#include "server/completion/refusal.h"
+
+enum {
+    MAX_CHOICES_PER_PROMPT = 128,
+    MAX_REQUEST_STOP_TOKENS = 192, /* the rest of MAX_STOP_TOKENS is for the model's own */
+    NO_MAX_TOKENS = -1,
+    NO_SEED = -1
+};
+
+enum request_kind {
+    REQUEST_TEXT = 1,
+    REQUEST_CHAT = 2,
+    REQUEST_DEFAULTS = 4 /* a generation_config.json */
+};
+
+struct settings {
+    enum request_kind kind;
+    struct sampling sampling; /* but for the seed, which differs by choice */
+    int64_t seed;
+    int32_t choices_per_prompt;
+    int32_t max_tokens;
+    int32_t default_max_tokens; /* where max_tokens is not given, if the context has the room */
+    int32_t top_logprobs;
+    bool chat_logprobs;
+    bool stream;
+    bool include_usage;
+    bool continuous_usage;
+    bool echo;
+    bool ignore_eos;
+    bool include_stop_text;
+    bool skip_special_tokens;
+    bool add_special_tokens;
+    bool add_generation_prompt;
+    bool return_token_ids;
+    bool spell_tokens_as_ids;
+    struct buffer stop_strings; /* as stop_strings_scan takes them */
+    struct buffer stop_tokens;  /* int32_t */
+    struct buffer biases;       /* struct logit_bias */
+};
+
+struct field_reader;
+
+struct field {
+    const char *name;
+    unsigned kinds;
+    /* NULL: the field is read with the prompt, or is refused. */
+    bool (*read)(const struct field_reader *reader, const cJSON *value, struct error *error);
+    size_t offset;
+    double minimum;
+    double maximum;
+    /* Of a field that we cannot honour: the JSON values, between bars, that ask for nothing. */
+    const char *harmless;
+};
+
+/* Ends with a row that has no name. */
+extern const struct field request_fields[];
+
+/* What holds where neither the model nor the request says otherwise. Owns no memory. */
+struct settings settings_defaults(void);
+
+/* Reads `body` over the defaults that `settings` holds. Free the settings even after a failure. */
+MUST_CHECK bool settings_read(struct settings *settings, enum request_kind kind, const cJSON *body,
+                              int32_t vocab_size, struct refusal *refusal);
+void settings_free(struct settings *settings);
+
+MUST_CHECK bool token_id_read(const cJSON *value, int32_t vocab_size, int32_t *token,
+                              struct error *error);

@@ -1,0 +1,18 @@
+/* Why a request cannot be served, in the parts of OpenAI's error object. */
+#pragma once
+
+#include "engine/base/error.h"
+
+#define CODE_MODEL_NOT_FOUND "model_not_found"
+#define CODE_TOO_LONG "context_length_exceeded"
+
+/* Start from zero. `field` and `code` point at constants, or are NULL. */
+struct refusal {
+    const char *field;
+    const char *code;
+    struct error error;
+};
+
+/* An expression that is false, as FAIL is. */
+#define REFUSE(refusal, field_name, ...)                                                           \
+    ((refusal)->field = (field_name), FAIL(&(refusal)->error, __VA_ARGS__))

@@ -1,0 +1,49 @@
+/* A model as the front knows it: its files, its text, its defaults and the engine that runs it.
+ *
+ * The engine's thread owns it. Once it is ready, only `engine` and `seeds_drawn` change, so other
+ * threads may read the rest. */
+#pragma once
+
+#include "server/completion/fields.h"
+#include "server/options.h"
+#include "server/text/chat_template.h"
+#include "server/text/tokenizer.h"
+
+#include <limits.h>
+
+enum {
+    MAX_EOS_TOKENS = MAX_STOP_TOKENS - MAX_REQUEST_STOP_TOKENS
+};
+
+struct served_model {
+    const struct model_options *options;
+    char directory[PATH_MAX];
+    char tokenizer_directory[PATH_MAX];
+    struct model_config config;
+    struct engine *engine;
+    struct tokenizer *tokenizer;         /* NULL: token ids only */
+    struct chat_template *chat_template; /* NULL: no chat */
+    struct settings defaults;
+    int32_t eos_tokens[MAX_EOS_TOKENS];
+    int32_t eos_token_count;
+    int32_t max_sequence_tokens; /* 0 until the engine is ready */
+    uint64_t seed_key;
+    uint64_t seeds_drawn;
+};
+
+/* Finds the model's files, which may mean a long download, and reads its config. */
+MUST_CHECK bool served_model_find(struct served_model *model, const struct model_options *options,
+                                  struct error *error);
+
+/* Launches the ranks, and reads the tokenizer, the template and the defaults while they load. */
+MUST_CHECK bool served_model_launch(struct served_model *model,
+                                    const struct engine_listener *listener, struct error *error);
+
+/* For the listener's on_ready. */
+void served_model_set_ready(struct served_model *model);
+
+/* Ends the ranks. Takes a model that is all zeros, or on which any call failed. */
+void served_model_close(struct served_model *model);
+
+/* A seed for a choice whose request has none; never the same twice. */
+uint64_t served_model_draw_seed(struct served_model *model);

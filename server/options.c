@@ -1,0 +1,236 @@
+#include "server/options.h"
+
+#include "engine/base/clock.h"
+#include "engine/base/log.h"
+#include "engine/base/utf8.h"
+
+#include <string.h>
+
+#define MODEL(member) .offset = offsetof(struct model_options, member)
+#define SERVE(member) .offset = offsetof(struct serve_options, member)
+#define GENERATE(member) .offset = offsetof(struct generate_options, member)
+
+static const struct flag http_flags[] = {
+    {"host", SERVE(host), .default_text = "127.0.0.1", .value_name = "ADDRESS",
+     .help = "The address to listen on; 0.0.0.0 is every interface."},
+    {"port", SERVE(port), .type = FLAG_INT32, .default_text = "8000", .maximum = 65535,
+     .help = "The port to listen on; 0 picks a free one."},
+    {"served-model-name", SERVE(model.served_names), .type = FLAG_WORDS, .value_name = "NAME...",
+     .help = "The model's names in the API, instead of MODEL. Replies carry the first."},
+    {"max-waiting-requests", SERVE(max_waiting_requests), .type = FLAG_INT32,
+     .default_text = "4096", .minimum = 1,
+     .help = "While this many sequences wait to run, new requests get 429."},
+    {0},
+};
+
+static const struct flag model_flags[] = {
+    {"model", MODEL(model), .value_name = "MODEL",
+     .help = "A Hugging Face id or a folder; the same as giving MODEL."},
+    {"revision", MODEL(revision), .value_name = "NAME",
+     .help = "The model's branch, tag or commit, instead of main."},
+    {"tokenizer", MODEL(tokenizer), .value_name = "MODEL",
+     .help = "Take the tokenizer and the chat template from this id or folder."},
+    {"chat-template", MODEL(chat_template), .value_name = "FILE",
+     .help = "A Jinja template, or its text, to use instead of the model's."},
+    {"generation-config", MODEL(generation_config), .default_text = "auto",
+     .value_name = "auto|vllm|FOLDER",
+     .help = "Where sampling defaults come from: the model's generation_config.json, nowhere, or "
+             "the one in FOLDER."},
+    {"max-model-len", MODEL(engine.max_model_len), .type = FLAG_SIZE32,
+     .help = "The most tokens of prompt and output together, instead of the model's own limit."},
+    {"download-dir", MODEL(download_directory), .value_name = "FOLDER",
+     .help = "Where models are cached, instead of Hugging Face's cache."},
+    {"dtype", MODEL(dtype), .default_text = "auto", .choices = "auto|bfloat16|half|float16",
+     .help = "Weights run as bfloat16; half and float16 give that too, with a warning."},
+    {"load-format", MODEL(load_format), .default_text = "auto", .choices = "auto|safetensors|dummy",
+     .help = "dummy makes random weights from config.json alone."},
+    {"seed", MODEL(seed), .type = FLAG_INT64,
+     .help = "Seeds dummy weights, and requests that bring no seed, in their order of arrival."},
+    {"trust-remote-code", MODEL(trust_remote_code), .type = FLAG_SWITCH,
+     .help = "Accepted, with no effect: a model's code is never run."},
+    {0},
+};
+
+static const struct flag rank_flags[] = {
+    {"device", MODEL(device), .default_text = "auto", .choices = "auto|cpu|cuda",
+     .help = "What the ranks compute on."},
+    {"cpu-isa", MODEL(engine.cpu_isa), .default_text = "auto",
+     .choices = "auto|avx512_bf16|avx512|avx2|portable",
+     .help = "The CPU kernels; auto takes the best that this machine runs."},
+    {"tensor-parallel-size", "-tp", MODEL(engine.rank_count), .type = FLAG_INT32,
+     .default_text = "1", .minimum = 1, .maximum = MAX_RANKS,
+     .help = "How many ranks share the model, each a process."},
+    {"threads", MODEL(engine.threads), .type = FLAG_INT32,
+     .help = "Threads of each rank. Left out, the ranks share the cores that are allowed."},
+    {"enforce-eager", MODEL(enforce_eager), .type = FLAG_SWITCH,
+     .help = "Accepted, with no effect on the CPU."},
+    {"step-timeout", MODEL(step_timeout_s), .type = FLAG_DOUBLE, .default_text = "300",
+     .minimum = 0.001, .maximum = 1e6, .value_name = "SECONDS",
+     .help = "A step that takes longer counts as a hung rank."},
+    {0},
+};
+
+static const struct flag scheduler_flags[] = {
+    {"max-num-seqs", MODEL(engine.max_num_seqs), .type = FLAG_INT32,
+     .help = "The most sequences that run at once. Left out, the engine chooses."},
+    {"max-num-batched-tokens", MODEL(engine.max_num_batched_tokens), .type = FLAG_SIZE32,
+     .help = "The most tokens in one step. Left out, the engine chooses."},
+    {"block-size", MODEL(engine.block_size), .type = FLAG_INT32,
+     .help = "Tokens in a block of the KV cache. Left out, the engine chooses."},
+    {"gpu-memory-utilization", MODEL(gpu_memory_utilization), .type = FLAG_DOUBLE, .maximum = 1,
+     .value_name = "SHARE",
+     .help = "Accepted, with no effect on the CPU, where --kv-cache-memory-bytes sizes the cache."},
+    {"kv-cache-memory-bytes", MODEL(engine.kv_cache_bytes), .type = FLAG_SIZE64,
+     .help = "The size of each rank's KV cache, such as 2G. Left out, the engine chooses."},
+    {"num-gpu-blocks-override", MODEL(engine.block_count), .type = FLAG_INT32,
+     .help = "The size of the KV cache in blocks, on any device. Beats --kv-cache-memory-bytes."},
+    {"enable-prefix-caching", MODEL(engine.prefix_caching), .type = FLAG_SWITCH,
+     .default_text = "on", .help = "Reuse the KV cache of prompts that start alike."},
+    {"enable-chunked-prefill", MODEL(engine.chunked_prefill), .type = FLAG_SWITCH,
+     .default_text = "on",
+     .help = "Spread a long prompt over steps, so that other streams keep flowing."},
+    {"async-scheduling", MODEL(async_scheduling), .type = FLAG_SWITCH, .default_text = "on",
+     .help = "Handle a step's output while the ranks run the next."},
+    {"num-scheduler-steps", MODEL(scheduler_steps), .type = FLAG_INT32, .default_text = "1",
+     .minimum = 1, .maximum = MAX_QUEUE_DEPTH,
+     .help = "Plan this many steps ahead. Arrivals and cancels take effect within that many."},
+    {0},
+};
+
+static const struct flag profiler_flags[] = {
+    {"profile-dir", SERVE(profiler.directory), .default_text = "./profiles", .value_name = "FOLDER",
+     .variables = {"VLLM_TORCH_PROFILER_DIR", "SGLANG_TORCH_PROFILER_DIR"},
+     .help = "Where profiles are written."},
+    {"instance-id", SERVE(profiler.instance_id), .value_name = "NAME",
+     .help = "This server's name in its trace files' names, instead of its launch time in ns."},
+    {0},
+};
+
+static const struct flag generate_flags[] = {
+    {"prompts", GENERATE(prompts_path), .value_name = "FILE",
+     .help = "A JSON list, JSON Lines or plain lines. In JSON a prompt is a string, a list of "
+             "token ids, or a request with `prompt` or `messages`, whose fields beat the flags."},
+    {"output", GENERATE(output_path), .value_name = "FILE",
+     .help = "Where the results go, instead of standard output."},
+    {"measure-perf", GENERATE(measure_performance), .type = FLAG_SWITCH,
+     .help = "Print tokens/s, in all and for each user, on standard error."},
+    {"max-tokens", GENERATE(max_tokens), .type = FLAG_INT32, .minimum = 1,
+     .help = "The most tokens of each output. Left out: 16, or the rest of the context for chat."},
+    {"temperature", GENERATE(temperature), .type = FLAG_DOUBLE,
+     .help = "0 is greedy. Left out: the model's default, or 1."},
+    {"top-p", GENERATE(top_p), .type = FLAG_DOUBLE, .minimum = 1e-6, .maximum = 1,
+     .help = "Sample among the likeliest tokens that hold this much probability."},
+    {"top-k", GENERATE(top_k), .type = FLAG_INT32, .minimum = -1,
+     .help = "Sample among this many of the likeliest tokens; 0 or -1 is all."},
+    {"ignore-eos", GENERATE(ignore_eos), .type = FLAG_SWITCH,
+     .help = "Go on past an end-of-sequence token."},
+    {0},
+};
+
+static const struct flag_command serve_command = {
+    .name = "serve",
+    .usage = "MODEL [FLAG...]",
+    .description = "Serves MODEL, a Hugging Face id or a folder, over an OpenAI-style API. "
+                   "POST /start_profile and /stop_profile record a trace of every rank.",
+    .positional = "model",
+    .groups =
+        (const struct flag_group[]){
+            {"HTTP", http_flags, 0},
+            {"Model", model_flags, SERVE(model)},
+            {"Ranks", rank_flags, SERVE(model)},
+            {"Scheduler", scheduler_flags, SERVE(model)},
+            {"Profiler", profiler_flags, 0},
+            {0},
+        },
+};
+
+static const struct flag_command generate_command = {
+    .name = "generate",
+    .usage = "MODEL --prompts FILE [FLAG...]",
+    .description = "Completes a file of prompts with MODEL, a Hugging Face id or a folder, and "
+                   "writes a line of JSON for each, in the file's order.",
+    .positional = "model",
+    .groups =
+        (const struct flag_group[]){
+            {"Generate", generate_flags, 0},
+            {"Model", model_flags, GENERATE(model)},
+            {"Ranks", rank_flags, GENERATE(model)},
+            {"Scheduler", scheduler_flags, GENERATE(model)},
+            {0},
+        },
+};
+
+static enum device_kind device_from_name(const char *name) {
+    if (strcmp(name, "auto") == 0) {
+        return DEVICE_AUTO;
+    }
+    return strcmp(name, "cpu") == 0 ? DEVICE_CPU : DEVICE_CUDA;
+}
+
+/* Checks the flags against each other, and derives what the engine takes from them. */
+static bool settle(struct model_options *options) {
+    if (!options->model) {
+        log_error("no model was given: name a Hugging Face id or a folder after the command");
+        return false;
+    }
+    if (!options->async_scheduling && options->scheduler_steps > 1) {
+        log_error("--no-async-scheduling runs one step at a time, and --num-scheduler-steps %d "
+                  "plans ahead: leave one of them out",
+                  options->scheduler_steps);
+        return false;
+    }
+    if (strcmp(options->dtype, "half") == 0 || strcmp(options->dtype, "float16") == 0) {
+        log_warning("--dtype %s runs as bfloat16", options->dtype);
+    }
+    if (options->served_names.count == 0) {
+        options->served_names = (struct flag_words){{options->model}, 1};
+    }
+    struct engine_options *engine = &options->engine;
+    engine->dummy_weights = strcmp(options->load_format, "dummy") == 0;
+    engine->seed = max_i64(options->seed, 0);
+    engine->device = device_from_name(options->device);
+    engine->queue_depth = options->async_scheduling ? max_i64(2, options->scheduler_steps) : 1;
+    engine->step_timeout_ns = (int64_t)(options->step_timeout_s * NS_PER_S);
+    return true;
+}
+
+static bool is_utf8(const char *text) {
+    return utf8_valid_length(text, strlen(text)) == strlen(text);
+}
+
+/* The names appear in JSON. */
+static bool check_names(const struct model_options *options) {
+    bool valid = is_utf8(options->model);
+    for (int32_t i = 0; i < options->served_names.count; i++) {
+        valid = valid && is_utf8(options->served_names.words[i]);
+    }
+    if (!valid) {
+        log_error("MODEL or --served-model-name is not UTF-8: give the model another name");
+    }
+    return valid;
+}
+
+bool serve_options_read(int argc, char **argv, struct serve_options *options, int *exit_status) {
+    *options = (struct serve_options){.model.seed = OPTION_UNSET};
+    *exit_status = EXIT_USAGE;
+    return flags_read(&serve_command, argc, argv, options, exit_status) &&
+           settle(&options->model) && check_names(&options->model);
+}
+
+bool generate_options_read(int argc, char **argv, struct generate_options *options,
+                           int *exit_status) {
+    *options = (struct generate_options){.model.seed = OPTION_UNSET,
+                                         .max_tokens = OPTION_UNSET,
+                                         .top_k = OPTION_UNSET,
+                                         .temperature = OPTION_UNSET,
+                                         .top_p = OPTION_UNSET};
+    *exit_status = EXIT_USAGE;
+    if (!flags_read(&generate_command, argc, argv, options, exit_status)) {
+        return false;
+    }
+    if (!options->prompts_path) {
+        log_error("no prompts were given: add --prompts FILE");
+        return false;
+    }
+    return settle(&options->model);
+}

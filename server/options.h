@@ -1,0 +1,56 @@
+/* The flags of `serve` and `generate`. Text points into argv or the environment; NULL is unset. */
+#pragma once
+
+#include "engine/engine.h"
+#include "profiler/control.h"
+#include "server/flags.h"
+
+#define OPTION_UNSET (-2) /* below the range of every numeric flag */
+
+/* What both commands take: the model, its ranks and the scheduler. */
+struct model_options {
+    const char *model;
+    const char *revision;
+    const char *tokenizer;
+    const char *chat_template;
+    const char *generation_config;
+    const char *download_directory;
+    const char *dtype;
+    const char *load_format;
+    const char *device;
+    int64_t seed; /* or OPTION_UNSET */
+    bool trust_remote_code;
+    bool enforce_eager;
+    bool async_scheduling;
+    int32_t scheduler_steps;
+    double step_timeout_s;
+    double gpu_memory_utilization;
+    struct flag_words served_names; /* at least one */
+    struct engine_options engine;   /* complete but for the model's directory */
+};
+
+struct serve_options {
+    struct model_options model;
+    const char *host;
+    int32_t port;
+    int32_t max_waiting_requests;
+    struct profiler_options profiler;
+};
+
+struct generate_options {
+    struct model_options model;
+    const char *prompts_path;
+    const char *output_path;
+    bool measure_performance;
+    bool ignore_eos;
+    int32_t max_tokens; /* this and the rest may be OPTION_UNSET */
+    int32_t top_k;
+    double temperature;
+    double top_p;
+};
+
+/* As flags_read: false means that the command is over, and should return `*exit_status`. */
+MUST_CHECK bool serve_options_read(int argc, char **argv, struct serve_options *options,
+                                   int *exit_status);
+MUST_CHECK bool generate_options_read(int argc, char **argv, struct generate_options *options,
+                                      int *exit_status);
