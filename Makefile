@@ -127,3 +127,6 @@ format: $(VENV)/installed | build/packages/lint
 
 clean:
 	rm -rf build
+
+# A part with targets of its own keeps them beside its sources.
+include $(call find,engine profiler server tests deploy,*.mk)
