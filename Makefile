@@ -39,6 +39,9 @@ all: build/rankscope
 run: build/rankscope
 	build/rankscope serve '$(MODEL)' --tensor-parallel-size $(TP) $(ARGS)
 
+server-example: build/rankscope
+	tests/load/server_example '$(MODEL)' --tensor-parallel-size $(TP) $(ARGS)
+
 # --- What a fresh machine lacks
 
 build/packages/build: scripts/install-packages
