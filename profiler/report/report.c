@@ -47,13 +47,17 @@ static void append_data(struct buffer *html, const char *json) {
     buffer_printf(html, "%s</script>\n", json);
 }
 
-bool report_write(const char *path, const struct buffer *analysis, struct error *error) {
+bool report_write(const char *path, const cJSON *analysis, struct error *error) {
+    char *json = cJSON_PrintUnformatted(analysis);
+    if (!json) {
+        return FAIL_MEMORY(error);
+    }
     struct buffer html = buffer_make(MAX_REPORT_BYTES);
     append_head(&html, report_script, "'none'");
-    append_data(&html, buffer_text(analysis));
-    bool written = html.failed || analysis->failed
-                       ? FAIL(error, "%s: the report does not fit in memory", path)
-                       : file_replace(path, html.data, html.length, error);
+    append_data(&html, json);
+    cJSON_free(json);
+    bool written =
+        html.failed ? FAIL_MEMORY(error) : file_replace(path, html.data, html.length, error);
     buffer_free(&html);
     return written;
 }

@@ -2,12 +2,10 @@
  * whose policy lets it load nothing else. Any thread may call. */
 #pragma once
 
-#include "engine/base/buffer.h"
-#include "engine/base/error.h"
+#include "engine/base/json.h"
 
-/* Makes `path` appear, whole or not at all, as the report of `analysis`: the JSON text that
- * `rankscope analyze --json` prints. */
-MUST_CHECK bool report_write(const char *path, const struct buffer *analysis, struct error *error);
+/* Makes `path` appear, whole or not at all, as the report of what analysis_run returned. */
+MUST_CHECK bool report_write(const char *path, const cJSON *analysis, struct error *error);
 
 /* Appends the server's page, which holds no data and asks the API for all that it shows. */
 void report_append_page(struct buffer *html);
