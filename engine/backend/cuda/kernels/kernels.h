@@ -19,6 +19,10 @@
 extern "C" {
 #endif
 
+enum {
+    KERNEL_MAX_NORM_WIDTH = 16384 /* a row is held in one block's registers */
+};
+
 struct kernel_context {
     /* Fixed before kernels_workspace_bytes(). The counts of heads are this rank's. */
     struct plan_limits limits; /* block_size is a multiple of 16 */
@@ -66,6 +70,13 @@ struct kernel_norm {
     const float *shift; /* or NULL */
 };
 
+/* An RMS norm of each query head and each key head, before rotation. */
+struct kernel_head_norms {
+    float epsilon;
+    const float *query_scale; /* [head_size], or NULL where the model has no such norms */
+    const float *key_scale;
+};
+
 /* output = activation(input + bias). A gated input row is `width` gates and then `width` values;
  * any other may be the output itself. */
 struct kernel_activation {
@@ -102,9 +113,11 @@ int launch_embed(const struct kernel_context *context, const struct kernel_embed
 int launch_add_norm(const struct kernel_context *context, uint16_t *residual,
                     const uint16_t *addend, const struct kernel_norm *norm, uint16_t *output,
                     int32_t width);
-int launch_store_kv(const struct kernel_context *context, int32_t layer, uint16_t *qkv);
-int launch_attention(const struct kernel_context *context, int32_t layer, const uint16_t *qkv,
-                     uint16_t *output);
+int launch_store_kv(const struct kernel_context *context, int32_t layer,
+                    const struct kernel_head_norms *norms, uint16_t *qkv);
+/* A query sees the last `window` keys, its own included; 0 is all of them. */
+int launch_attention(const struct kernel_context *context, int32_t layer, int32_t window,
+                     const uint16_t *qkv, uint16_t *output);
 
 int launch_activation(const struct kernel_context *context,
                       const struct kernel_activation *activation);
