@@ -1,0 +1,53 @@
+/* Separates a model's tool calls from its other text, as the text arrives in pieces. The result
+ * does not depend on where the pieces were cut.
+ *
+ * Text that may be a call is held back until the call is whole and valid, so a client never sees a
+ * call that it cannot run. What turns out to be no call goes to the content, byte for byte. */
+#pragma once
+
+#include "engine/base/buffer.h"
+
+enum tool_format {
+    TOOL_FORMAT_HERMES,     /* <tool_call>{"name": …, "arguments": {…}}</tool_call> */
+    TOOL_FORMAT_LLAMA3_JSON /* {"name": …, "parameters": {…}}, perhaps after <|python_tag|> */
+};
+
+struct tool_call {
+    int32_t index; /* from 0 */
+    const char *name;
+    const char *arguments; /* a JSON object, as the model spelled it */
+};
+
+/* Follows the nesting of a JSON text. */
+struct json_nesting {
+    int64_t depth;
+    bool in_string;
+    bool escaped;
+};
+
+/* But for `taken_count`, the fields are the parser's own. */
+struct tool_parser {
+    enum tool_format format;
+    struct buffer held; /* blanks, then a tag or the start of one, then blanks and an object */
+    size_t part_start;  /* in `held`, of the tag or the object that is being read */
+    bool after_text;    /* the last thing given out was content */
+    bool opened;        /* a whole opening tag is held */
+    struct json_nesting nesting;
+    struct buffer calls; /* names and arguments, each followed by a NUL */
+    size_t taken_bytes;
+    int32_t taken_count; /* calls that tool_parser_take has given */
+};
+
+struct tool_parser tool_parser_make(enum tool_format format, size_t max_bytes);
+void tool_parser_free(struct tool_parser *parser);
+
+/* Takes whole characters, and appends whole characters to `content`. Where the parser runs out of
+ * room, it sets `content->failed`. */
+void tool_parser_push(struct tool_parser *parser, const char *text, size_t length,
+                      struct buffer *content);
+
+/* Ends the text: an unfinished call becomes content. */
+void tool_parser_finish(struct tool_parser *parser, struct buffer *content);
+
+/* Gives the next call that was found, if there is one. Its strings last until the next push. */
+bool tool_parser_take(struct tool_parser *parser, struct tool_call *call);
