@@ -112,7 +112,7 @@ static void write_table(struct buffer *out, const struct summary *summary, const
         buffer_append_text(out, "\n");
     }
     write_latency_table(out, summary);
-    const char *folder = json_get_string(manifest, "folder");
+    const char *folder = json_get_string(manifest, "directory");
     if (folder) {
         buffer_printf(out, "\nThe profile is on the server, in %s\n", folder);
     }
