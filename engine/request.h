@@ -8,6 +8,7 @@ enum {
     MAX_TOP_LOGPROBS = 20,
     MAX_LOGIT_BIASES = 1024,
     MAX_STOP_TOKENS = 256,
+    MAX_SEQUENCE_FAILURES = 3,
     NO_LOGPROBS = -1
 };
 
@@ -68,7 +69,8 @@ struct sample {
 enum finish_reason {
     FINISH_NONE,
     FINISH_STOP,
-    FINISH_LENGTH
+    FINISH_LENGTH,
+    FINISH_FAILED /* it was running in MAX_SEQUENCE_FAILURES failures of the ranks, in a row */
 };
 
 struct engine_output {
@@ -77,4 +79,5 @@ struct engine_output {
     bool is_prompt;              /* a scored prompt token: each comes once, in order, first */
     enum finish_reason finish;   /* FINISH_STOP: this token is one of the stop tokens */
     int32_t cached_tokens;       /* of the prompt, found in the prefix cache */
+    const char *failure; /* with FINISH_FAILED, which has no sample: what to tell the user */
 };

@@ -69,12 +69,22 @@ int32_t block_pool_holders(const struct block_pool *pool, int32_t block) {
     return pool->blocks[block].holders;
 }
 
-int32_t block_pool_allocate(struct block_pool *pool) {
-    struct block *block = TAILQ_FIRST(&pool->free);
+static void uncache(struct block *block) {
     if (block->prefix) {
         LIST_REMOVE(block, bucket_link);
         block->prefix = 0;
     }
+}
+
+void block_pool_forget(struct block_pool *pool) {
+    for (int32_t block = 0; block < pool->block_count; block++) {
+        uncache(&pool->blocks[block]);
+    }
+}
+
+int32_t block_pool_allocate(struct block_pool *pool) {
+    struct block *block = TAILQ_FIRST(&pool->free);
+    uncache(block);
     block_pool_hold(pool, block - pool->blocks);
     return block - pool->blocks;
 }

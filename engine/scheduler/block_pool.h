@@ -33,6 +33,9 @@ int32_t block_pool_find(const struct block_pool *pool, uint64_t *prefix, const i
 void block_pool_cache(struct block_pool *pool, int32_t block, uint64_t *prefix,
                       const int32_t *tokens);
 
+/* Empties the cache. Blocks that are held stay so. */
+void block_pool_forget(struct block_pool *pool);
+
 /* Checks the pool's lists, and its counts against `holders`, which has one for each block. */
 MUST_CHECK bool block_pool_audit(const struct block_pool *pool, const int32_t *holders,
                                  struct error *error);

@@ -1,33 +1,8 @@
 #include "engine/scheduler/scheduler.h"
 
-#include "engine/scheduler/block_pool.h"
-#include "engine/scheduler/sequence.h"
+#include "engine/scheduler/state.h"
 
 #include <stdlib.h>
-
-TAILQ_HEAD(sequence_list, sequence);
-
-/* A chunk of a step in flight. Its scored prompt tokens come before its drawn one. */
-struct flight {
-    struct sequence *sequence; /* NULL after the step's last chunk */
-    int32_t scored_count;
-    bool draws;
-};
-
-struct scheduler {
-    struct scheduler_options options;
-    struct plan empty_plan;
-    struct block_pool *pool;
-    struct sequence_list lists[SEQUENCE_STATE_COUNT]; /* waiting and running: oldest first */
-    int32_t list_lengths[SEQUENCE_STATE_COUNT];
-    struct sequence *victim; /* preempted and still draining */
-    int32_t *free_slots;     /* a stack */
-    int32_t free_slot_count;
-    struct flight *flights; /* [queue_depth][slot_count + 1] */
-    int64_t planned_steps;
-    int64_t applied_steps;
-    int64_t preemptions;
-};
 
 struct scheduler *scheduler_create(const struct scheduler_options *options, struct error *error) {
     int32_t slot_count = options->limits.slot_count;
@@ -72,12 +47,13 @@ void scheduler_destroy(struct scheduler *scheduler) {
 
 /* --- A sequence's life */
 
+/* Puts it before `next`, or last where that is NULL. */
 static void enlist(struct scheduler *scheduler, struct sequence *sequence,
-                   enum sequence_state state, bool at_head) {
+                   enum sequence_state state, struct sequence *next) {
     sequence->state = state;
     scheduler->list_lengths[state]++;
-    if (at_head) {
-        TAILQ_INSERT_HEAD(&scheduler->lists[state], sequence, link);
+    if (next) {
+        TAILQ_INSERT_BEFORE(next, sequence, link);
     } else {
         TAILQ_INSERT_TAIL(&scheduler->lists[state], sequence, link);
     }
@@ -91,11 +67,19 @@ static void unlist(struct scheduler *scheduler, struct sequence *sequence) {
 static void move(struct scheduler *scheduler, struct sequence *sequence,
                  enum sequence_state state) {
     unlist(scheduler, sequence);
-    enlist(scheduler, sequence, state, false);
+    enlist(scheduler, sequence, state, NULL);
 }
 
-/* The one place that gives a slot and blocks back. A preempted sequence is older than all that
- * wait, so it goes before them. */
+/* Only others that were preempted can be older, so the search is short. */
+static void wait_again(struct scheduler *scheduler, struct sequence *sequence) {
+    struct sequence *next = TAILQ_FIRST(&scheduler->lists[SEQUENCE_WAITING]);
+    while (next && next->arrival < sequence->arrival) {
+        next = TAILQ_NEXT(next, link);
+    }
+    enlist(scheduler, sequence, SEQUENCE_WAITING, next);
+}
+
+/* The one place that gives a slot and blocks back. */
 static void release_if_drained(struct scheduler *scheduler, struct sequence *sequence) {
     if (sequence->state != SEQUENCE_DRAINING || sequence->steps_in_flight > 0) {
         return;
@@ -107,12 +91,20 @@ static void release_if_drained(struct scheduler *scheduler, struct sequence *seq
     if (scheduler->victim == sequence) {
         scheduler->victim = NULL;
     }
+    if (scheduler->suspect == sequence) {
+        scheduler->suspect = NULL;
+    }
     unlist(scheduler, sequence);
     if (sequence->finished) {
         free(sequence);
     } else {
-        enlist(scheduler, sequence, SEQUENCE_WAITING, true);
+        wait_again(scheduler, sequence);
     }
+}
+
+void scheduler_drain(struct scheduler *scheduler, struct sequence *sequence) {
+    move(scheduler, sequence, SEQUENCE_DRAINING);
+    release_if_drained(scheduler, sequence);
 }
 
 static int32_t max_sequence_tokens(const struct scheduler_options *options) {
@@ -162,7 +154,8 @@ struct sequence *scheduler_submit(struct scheduler *scheduler, const struct engi
         error_set(error, "out of memory");
         return NULL;
     }
-    enlist(scheduler, sequence, SEQUENCE_WAITING, false);
+    sequence->arrival = scheduler->arrivals++;
+    enlist(scheduler, sequence, SEQUENCE_WAITING, NULL);
     return sequence;
 }
 
@@ -173,8 +166,7 @@ void scheduler_cancel(struct scheduler *scheduler, struct sequence *sequence) {
         return;
     }
     sequence->finished = true;
-    move(scheduler, sequence, SEQUENCE_DRAINING);
-    release_if_drained(scheduler, sequence);
+    scheduler_drain(scheduler, sequence);
 }
 
 /* --- Blocks */
@@ -222,8 +214,7 @@ static bool grow(struct scheduler *scheduler, struct sequence *sequence) {
         }
         scheduler->preemptions++;
         scheduler->victim = newest;
-        move(scheduler, newest, SEQUENCE_DRAINING);
-        release_if_drained(scheduler, newest);
+        scheduler_drain(scheduler, newest);
     }
     sequence->blocks[sequence->block_count++] = block_pool_allocate(scheduler->pool);
     return true;
@@ -232,7 +223,9 @@ static bool grow(struct scheduler *scheduler, struct sequence *sequence) {
 /* Gives a waiting sequence a slot and blocks for all its known tokens, if there is room. */
 static bool admit(struct scheduler *scheduler, struct sequence *sequence, struct plan *plan) {
     const struct plan_limits *limits = &scheduler->options.limits;
-    if (scheduler->free_slot_count == 0 || !sequence_load_fits(sequence, plan)) {
+    bool is_suspect = sequence->failures == MAX_SEQUENCE_FAILURES - 1;
+    if (scheduler->free_slot_count == 0 || !sequence_load_fits(sequence, plan) ||
+        (is_suspect && scheduler->suspect)) {
         return false;
     }
     int32_t hits = find_cached_blocks(scheduler, sequence);
@@ -260,17 +253,13 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence, struct
         sequence->cached_tokens = sequence->planned_length;
     }
     sequence->slot = scheduler->free_slots[--scheduler->free_slot_count];
+    scheduler->suspect = is_suspect ? sequence : scheduler->suspect;
     move(scheduler, sequence, SEQUENCE_RUNNING);
     sequence_plan_load(sequence, plan);
     return true;
 }
 
 /* --- Steps */
-
-static struct flight *flights_of(const struct scheduler *scheduler, int64_t step) {
-    const struct scheduler_options *options = &scheduler->options;
-    return scheduler->flights + step % options->queue_depth * (options->limits.slot_count + 1);
-}
 
 static void plan_chunk(struct scheduler *scheduler, struct sequence *sequence, struct plan *plan,
                        struct flight *flights) {
@@ -280,6 +269,7 @@ static void plan_chunk(struct scheduler *scheduler, struct sequence *sequence, s
     sequence_plan_chunk(sequence, rows, plan);
     flights[plan->chunk_count - 1] = (struct flight){
         .sequence = sequence,
+        .end = sequence->planned_length,
         .scored_count = sequence->scored_length - scored_before,
         .draws = rows == wanted,
     };
@@ -352,6 +342,15 @@ static void deliver(struct scheduler *scheduler, struct sequence *sequence,
     scheduler->options.on_output(scheduler->options.context, &output);
 }
 
+static void note_progress(struct scheduler *scheduler, const struct flight *flight) {
+    struct sequence *sequence = flight->sequence;
+    if (flight->end > sequence->reached_length) {
+        sequence->reached_length = flight->end;
+        sequence->failures = 0;
+        scheduler->suspect = scheduler->suspect == sequence ? NULL : scheduler->suspect;
+    }
+}
+
 int32_t scheduler_apply(struct scheduler *scheduler, const struct sample *samples) {
     const struct sample *next = samples;
     const struct flight *flight = flights_of(scheduler, ++scheduler->applied_steps);
@@ -359,6 +358,7 @@ int32_t scheduler_apply(struct scheduler *scheduler, const struct sample *sample
         for (int32_t index = 0; index < flight->scored_count + flight->draws; index++) {
             deliver(scheduler, flight->sequence, next++, index < flight->scored_count);
         }
+        note_progress(scheduler, flight);
         flight->sequence->steps_in_flight--;
         release_if_drained(scheduler, flight->sequence);
     }

@@ -52,6 +52,11 @@ MUST_CHECK bool scheduler_plan(struct scheduler *scheduler, struct plan *plan);
  */
 int32_t scheduler_apply(struct scheduler *scheduler, const struct sample *samples);
 
+/* The ranks are lost, with their KV cache and the steps in flight, whose numbers are not used
+ * again. Every sequence waits to be recomputed, but for one that may get FINISH_FAILED and
+ * `failure`. */
+void scheduler_recover(struct scheduler *scheduler, const char *failure);
+
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler);
 
 /* Accounts for every block and slot. Slow: for tests. */

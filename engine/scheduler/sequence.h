@@ -27,6 +27,9 @@ struct sequence {
     bool needs_logits;
     int32_t steps_in_flight;
     int32_t slot;
+    int64_t arrival;
+    int32_t reached_length; /* the most positions that finished steps have ever covered */
+    int32_t failures;       /* of the ranks, with it in flight, since that last grew */
 
     int32_t prompt_length;
     int32_t known_length;

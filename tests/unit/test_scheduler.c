@@ -14,6 +14,7 @@ enum {
 struct client {
     int32_t outputs;
     int32_t cached_tokens;
+    enum finish_reason finish;
 };
 
 static struct scheduler *scheduler;
@@ -24,6 +25,7 @@ static void on_output(void *context, const struct engine_output *output) {
     (void)context;
     struct client *client = output->owner;
     client->outputs++;
+    client->finish = output->finish;
     client->cached_tokens = output->cached_tokens;
 }
 
@@ -154,6 +156,64 @@ static void what_can_never_run_is_refused_at_once(void **state) {
     assert_int_equal(scheduler_counts(scheduler).waiting, 1);
 }
 
+/* Runs to the end on ranks that any step with this token in it kills. Returns how often they died.
+ */
+static int32_t run_with_poison(int32_t poison) {
+    static const struct sample samples[MAX_ROWS];
+    int32_t failures = 0;
+    while (scheduler_plan(scheduler, plan)) {
+        bool fatal = false;
+        for (int32_t row = 0; row < plan->row_count; row++) {
+            fatal |= plan_tokens(plan)[row] == poison;
+        }
+        if (fatal) {
+            assert_in_range(++failures, 1, MAX_SEQUENCE_FAILURES);
+            scheduler_recover(scheduler, "poisoned");
+        } else {
+            scheduler_apply(scheduler, samples);
+        }
+    }
+    return failures;
+}
+
+static void a_request_that_kills_the_ranks_fails_without_its_batch(void **state) {
+    (void)state;
+    start(40, 1);
+    struct client clients[3] = {0};
+    for (int32_t index = 0; index < 3; index++) {
+        submit(&clients[index], 100 * (index + 1), 3, 5);
+    }
+    assert_int_equal(run_with_poison(201), MAX_SEQUENCE_FAILURES);
+    assert_int_equal(clients[0].finish, FINISH_LENGTH);
+    assert_int_equal(clients[1].finish, FINISH_FAILED);
+    assert_int_equal(clients[2].finish, FINISH_LENGTH);
+}
+
+static void redoing_its_first_chunks_does_not_acquit_a_request(void **state) {
+    (void)state;
+    start(40, 1);
+    struct client client = {0};
+    submit(&client, 100, 3 * MAX_ROWS, 5);
+    assert_int_equal(run_with_poison(100 + 2 * MAX_ROWS), MAX_SEQUENCE_FAILURES);
+    assert_int_equal(client.finish, FINISH_FAILED);
+}
+
+static void a_request_that_advances_outlives_any_number_of_failures(void **state) {
+    (void)state;
+    start(40, 1);
+    struct client client = {0};
+    submit(&client, 100, 3, 5);
+    while (client.finish == FINISH_NONE) {
+        for (int32_t failures = 1; failures < MAX_SEQUENCE_FAILURES; failures++) {
+            assert_true(scheduler_plan(scheduler, plan));
+            scheduler_recover(scheduler, "unlucky");
+        }
+        assert_true(step());
+    }
+    assert_int_equal(client.finish, FINISH_LENGTH);
+    assert_int_equal(client.outputs, 5);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(a_long_prompt_does_not_stall_a_stream, stop),
@@ -162,6 +222,9 @@ int main(void) {
         cmocka_unit_test_teardown(the_least_recently_used_prefix_is_evicted_from_its_tail, stop),
         cmocka_unit_test_teardown(requests_that_arrive_together_share_their_prefix, stop),
         cmocka_unit_test_teardown(what_can_never_run_is_refused_at_once, stop),
+        cmocka_unit_test_teardown(a_request_that_kills_the_ranks_fails_without_its_batch, stop),
+        cmocka_unit_test_teardown(redoing_its_first_chunks_does_not_acquit_a_request, stop),
+        cmocka_unit_test_teardown(a_request_that_advances_outlives_any_number_of_failures, stop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,5 @@
-/* The scheduler alone, against pretend ranks, under random arrivals, cancels, stops and pool sizes.
+/* The scheduler alone, against pretend ranks, under random arrivals, cancels, stops, crashes and
+ * pool sizes.
  *
  * A pretend KV cell holds a hash of its sequence up to there, and a drawn token is a function of
  * that hash. So a block that is wrongly shared, reused too early or wrongly found in the cache
@@ -32,11 +33,12 @@ struct client {
     int32_t prompt_length, length, max_length;
     int32_t scored_length;
     int32_t stop_token;
+    int32_t crashes; /* since its last output */
     uint64_t seed;
 };
 
 struct totals {
-    int64_t steps, finished, cancelled, cached_tokens, preemptions, split_prompts;
+    int64_t steps, finished, cancelled, cached_tokens, preemptions, split_prompts, crashes, failed;
 };
 
 struct world {
@@ -47,6 +49,7 @@ struct world {
     struct client clients[MAX_CLIENTS];
     int64_t arrivals;
     int64_t oldest_idle_steps;
+    int32_t crash_gap; /* 0: never */
 
     /* The ranks. */
     struct plan *plans[MAX_DEPTH];
@@ -176,6 +179,13 @@ static void on_output(void *context, const struct engine_output *output) {
     struct client *client = output->owner;
     REQUIRE(client->sequence, "an output came after its sequence ended");
     world->oldest_idle_steps *= !is_oldest(world, client);
+    if (output->finish == FINISH_FAILED) {
+        assert_true(client->crashes >= MAX_SEQUENCE_FAILURES);
+        client->sequence = NULL;
+        world->totals->failed++;
+        return;
+    }
+    client->crashes = 0;
     assert_int_equal(output->is_prompt, client->scored_length < client->prompt_length);
     if (output->is_prompt) {
         assert_int_equal(output->sample->logprob,
@@ -208,6 +218,21 @@ static void audit(const struct world *world) {
             error.message);
 }
 
+/* New ranks know nothing. */
+static void crash(struct world *world) {
+    memset(world->kv, 0, sizeof world->kv);
+    memset(world->seeds, 0xff, sizeof world->seeds);
+    memset(world->last_tokens, 0, sizeof world->last_tokens);
+    for (int32_t index = 0; index < MAX_CLIENTS; index++) {
+        world->clients[index].crashes++;
+    }
+    scheduler_recover(world->scheduler, "the ranks crashed");
+    audit(world);
+    assert_int_equal(scheduler_counts(world->scheduler).blocks_in_use, 0);
+    world->oldest_idle_steps = 0;
+    world->totals->crashes++;
+}
+
 /* Plans ahead, now and then less far than it might, and ends one step. False where all is idle. */
 static bool advance(struct world *world) {
     int32_t depth = world->options.queue_depth;
@@ -221,6 +246,10 @@ static bool advance(struct world *world) {
     if (counts.planned_steps == counts.applied_steps) {
         REQUIRE(counts.running + counts.waiting == 0, "world %ld is stuck", (long)world->dice.seed);
         return false;
+    }
+    if (world->crash_gap > 0 && roll(&world->dice, 0, world->crash_gap) == 0) {
+        crash(world);
+        return true;
     }
     const struct plan *plan = world->plans[counts.applied_steps % depth];
     run_plan(world, plan);
@@ -258,6 +287,7 @@ static void run_world(uint64_t seed, struct totals *totals) {
     for (int32_t index = 0; index < MAX_DEPTH; index++) {
         world.plans[index] = malloc(plan_empty(&world.options.limits).end_at);
     }
+    world.crash_gap = seed % 2 * roll(&world.dice, 2, 60);
     int32_t arrival_gap = roll(&world.dice, 0, 10);
     for (int32_t step = 0; advance(&world) || step < WORLD_STEPS; step++) {
         struct client *client = any_client(&world);
@@ -286,11 +316,12 @@ static void every_output_is_right_and_every_block_accounted_for(void **state) {
         run_world(seed, &totals);
     }
     print_message("%ld steps: %ld finished, %ld cancelled, %ld preempted, %ld partial chunks, %ld "
-                  "cached tokens\n",
+                  "cached tokens, %ld crashes, %ld given up\n",
                   (long)totals.steps, (long)totals.finished, (long)totals.cancelled,
-                  (long)totals.preemptions, (long)totals.split_prompts, (long)totals.cached_tokens);
+                  (long)totals.preemptions, (long)totals.split_prompts, (long)totals.cached_tokens,
+                  (long)totals.crashes, (long)totals.failed);
     assert_true(totals.cancelled > 500 && totals.preemptions > 500 && totals.split_prompts > 500 &&
-                totals.cached_tokens > 500);
+                totals.cached_tokens > 500 && totals.crashes > 500 && totals.failed > 50);
 }
 
 int main(void) {

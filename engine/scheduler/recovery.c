@@ -1,0 +1,43 @@
+/* The front knows every token that it has delivered, so losing the ranks is a preemption of all.
+ *
+ * A request may itself be what kills the ranks, and must not do so for ever. Each failure counts
+ * against the sequences in flight, until one gets further than it ever was: redoing old work proves
+ * nothing. Those on their last chance are admitted one at a time, so that the culprit does not take
+ * its batch with it. */
+#include "engine/scheduler/state.h"
+
+/* Undoes the steps in flight. Returns the sequence that has used up its chances, if there is one.
+ */
+static struct sequence *drop_flights(struct scheduler *scheduler) {
+    struct sequence *culprit = NULL;
+    while (scheduler->applied_steps < scheduler->planned_steps) {
+        const struct flight *flight = flights_of(scheduler, ++scheduler->applied_steps);
+        for (; flight->sequence; flight++) {
+            struct sequence *sequence = flight->sequence;
+            sequence->scored_length -= flight->scored_count;
+            if (--sequence->steps_in_flight == 0 && ++sequence->failures == MAX_SEQUENCE_FAILURES &&
+                !sequence->finished) {
+                culprit = sequence;
+            }
+        }
+    }
+    return culprit;
+}
+
+void scheduler_recover(struct scheduler *scheduler, const char *failure) {
+    struct sequence *culprit = drop_flights(scheduler);
+    const enum sequence_state holders[] = {SEQUENCE_RUNNING, SEQUENCE_DRAINING};
+    for (size_t index = 0; index < COUNT_OF(holders); index++) {
+        struct sequence_list *list = &scheduler->lists[holders[index]];
+        while (!TAILQ_EMPTY(list)) {
+            scheduler_drain(scheduler, TAILQ_LAST(list, sequence_list));
+        }
+    }
+    block_pool_forget(scheduler->pool);
+    if (culprit) {
+        struct engine_output output = {
+            .owner = culprit->owner, .finish = FINISH_FAILED, .failure = failure};
+        scheduler_cancel(scheduler, culprit);
+        scheduler->options.on_output(scheduler->options.context, &output);
+    }
+}
