@@ -145,6 +145,7 @@ static bool note_ready(struct engine *engine, int32_t rank, const struct message
     struct scheduler_options *options = &engine->scheduler_options;
     engine->ranks[rank] = message->ready.description;
     options->block_count = min_i64(options->block_count, message->ready.block_count);
+    options->limits.max_rows = min_i64(options->limits.max_rows, message->ready.max_rows);
     if (++engine->ready_count < engine->setup.rank_count) {
         return true;
     }

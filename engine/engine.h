@@ -30,6 +30,8 @@ struct engine_options {
     uint64_t seed; /* of dummy weights */
     enum device_kind device;
     const char *cpu_isa; /* "auto", "avx512_bf16", "avx512", "avx2" or "portable" */
+    bool enforce_eager;  /* no CUDA graphs */
+    double gpu_memory_share;
     int32_t rank_count;
     int32_t threads; /* of each rank */
     int32_t max_model_len;
@@ -57,7 +59,7 @@ struct engine_listener {
 struct engine_rank {
     int32_t pid;
     char host[68];
-    char device[16];       /* "cpu" */
+    char device[16];       /* "cpu" or "cuda" */
     char device_name[112]; /* for people */
 };
 

@@ -11,13 +11,22 @@ enum {
     DEFAULT_MAX_NUM_SEQS = 256,
     /* Enough for a CPU's products to run at full speed; more would only stall the streams longer.
      */
-    DEFAULT_MAX_ROWS = 512,
+    CPU_MAX_ROWS = 512,
+    GPU_MAX_ROWS = 4096, /* the same for a GPU's, with the cost of the launches well hidden */
     DEFAULT_QUEUE_DEPTH = 2,
     DEFAULT_TIMEOUT_S = 300,
 };
 
+static const double DEFAULT_GPU_MEMORY_SHARE = 0.9;
+
 static int64_t or_else(int64_t given, int64_t fallback) {
     return given > 0 ? given : fallback;
+}
+
+static int32_t resolve_max_rows(const struct engine_options *options,
+                                const struct plan_limits *limits, int32_t suited_rows) {
+    int32_t least_rows = options->chunked_prefill ? suited_rows : limits->max_model_len;
+    return or_else(options->max_num_batched_tokens, max_i64(least_rows, limits->slot_count));
 }
 
 static bool resolve_limits(const struct engine_options *options, const struct model_config *config,
@@ -25,9 +34,8 @@ static bool resolve_limits(const struct engine_options *options, const struct mo
     limits->max_model_len = or_else(options->max_model_len, config->max_positions);
     limits->slot_count = or_else(options->max_num_seqs, DEFAULT_MAX_NUM_SEQS);
     limits->block_size = or_else(options->block_size, BLOCK_GRAIN);
-    int32_t least_rows = options->chunked_prefill ? DEFAULT_MAX_ROWS : limits->max_model_len;
-    limits->max_rows =
-        or_else(options->max_num_batched_tokens, max_i64(least_rows, limits->slot_count));
+    limits->max_rows = resolve_max_rows(
+        options, limits, options->device == DEVICE_CPU ? CPU_MAX_ROWS : GPU_MAX_ROWS);
     if (limits->max_model_len > config->max_positions) {
         return FAIL(error,
                     "--max-model-len %d is more than the model's %d positions; use %d or fewer",
@@ -54,6 +62,10 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
     int32_t rank_count = or_else(options->rank_count, 1);
     *setup = (struct link_setup){
         .config = *config,
+        .device = options->device,
+        .enforce_eager = options->enforce_eager,
+        .gpu_memory_share =
+            options->gpu_memory_share > 0 ? options->gpu_memory_share : DEFAULT_GPU_MEMORY_SHARE,
         .dummy_weights = options->dummy_weights,
         .seed = options->seed,
         .rank_count = rank_count,
@@ -65,14 +77,14 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
     };
     snprintf(setup->cpu_isa, sizeof setup->cpu_isa, "%s",
              options->cpu_isa ? options->cpu_isa : "auto");
-    if (options->device == DEVICE_CUDA) {
-        return FAIL(error, "--device cuda: this build has only the CPU back end; use --device cpu");
-    }
     if (rank_count > MAX_RANKS || setup->queue_depth > MAX_QUEUE_DEPTH) {
         return FAIL(error, "--tensor-parallel-size is at most %d, and --num-scheduler-steps %d",
                     MAX_RANKS, MAX_QUEUE_DEPTH);
     }
-    return shard_check(config, rank_count, error) &&
-           resolve_limits(options, config, &setup->limits, error) &&
-           path_format(setup->model_directory, error, "%s", options->model_directory);
+    if (!shard_check(config, rank_count, error) ||
+        !resolve_limits(options, config, &setup->limits, error)) {
+        return false;
+    }
+    setup->cpu_max_rows = resolve_max_rows(options, &setup->limits, CPU_MAX_ROWS);
+    return path_format(setup->model_directory, error, "%s", options->model_directory);
 }

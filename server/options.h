@@ -20,11 +20,9 @@ struct model_options {
     const char *device;
     int64_t seed; /* or OPTION_UNSET */
     bool trust_remote_code;
-    bool enforce_eager;
     bool async_scheduling;
     int32_t scheduler_steps;
     double step_timeout_s;
-    double gpu_memory_utilization;
     struct flag_words served_names; /* at least one */
     struct engine_options engine;   /* complete but for the model's directory */
 };

@@ -1,7 +1,7 @@
 /* What a device must do for the forward pass: one table, at the transformer's level.
  *
  * Memory is taken at load, belongs to the back end, and lasts until it is destroyed. Between
- * begin_step and finish_step, operations enqueue work: they never allocate and report no error. The
+ * begin_step and end_step, operations enqueue work: they never allocate and report no error. The
  * first error is kept for finish_step. One thread of a rank calls all of it. */
 #pragma once
 
@@ -10,9 +10,9 @@
 #include "engine/plan.h"
 #include "engine/trace/trace.h"
 
-/* Logits are computed, gathered and sampled for at most this many rows at a time. */
 enum {
-    LOGIT_TILE_ROWS = 64
+    LOGIT_TILE_ROWS = 64,   /* the least `logit_rows` of any back end */
+    MAX_STEPS_IN_FLIGHT = 2 /* begun and not yet finished */
 };
 
 /* One rank's share of the model, as far as a device must know it. */
@@ -34,20 +34,22 @@ struct backend_options {
     const float *rope_frequencies; /* [head_size / 2], or NULL for no rotation */
     int32_t threads;
     const char *cpu_isa;
+    double memory_share;     /* of a GPU's, for all that the rank keeps there */
     void *collective_memory; /* shm_comm_bytes(), shared by the ranks */
     int64_t timeout_ns;
     struct trace_ring *trace;
+};
+
+enum precision {
+    PRECISION_NATIVE,
+    PRECISION_FLOAT
 };
 
 /* Rows of values on the device. */
 struct activations {
     void *data;
     int32_t width;
-};
-
-enum precision {
-    PRECISION_NATIVE,
-    PRECISION_FLOAT
+    enum precision precision;
 };
 
 /* A weight matrix of `outputs` rows by `inputs` columns, an even number, as the loader offers it. A
@@ -86,10 +88,15 @@ struct embedding {
 
 struct backend {
     const struct backend_ops *ops;
-    const char *device; /* "cpu" */
+    const char *device; /* "cpu" or "cuda" */
     char name[112];     /* for people */
     int32_t activation_bytes;
+    int32_t logit_rows; /* logits are computed, gathered and sampled for this many at a time */
+    bool in_graph;      /* the step is being captured or replayed: host time says nothing of it */
 };
+
+/* The forward pass: all that lies between a step's begin_step and its end_step. */
+typedef void forward_function(void *context, const struct plan *plan);
 
 struct backend_ops {
     void (*destroy)(struct backend *backend);
@@ -105,9 +112,17 @@ struct backend_ops {
      * `budget_bytes`, or where that is 0 too of as many as suit the device. */
     bool (*allocate_kv)(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
                         struct error *error);
+    /* Last of all, on every rank together: records decode steps as graphs. For a step that has one,
+     * begin_step launches it and swaps `ops` for a table that only takes the marks. May be NULL. */
+    bool (*capture)(struct backend *backend, forward_function *forward, void *context,
+                    struct error *error);
 
-    /* A step. The plan must last until finish_step, which waits, and returns the plan's samples. */
+    /* A step. The plan must last until end_step. */
     void (*begin_step)(struct backend *backend, const struct plan *plan);
+    void (*end_step)(struct backend *backend);
+    /* Of the oldest step in flight. finish_step waits, unless step_is_over has said that it need
+     * not, and returns the plan's samples, which last until the next begin_step. */
+    bool (*step_is_over)(struct backend *backend);
     const struct sample *(*finish_step)(struct backend *backend, struct error *error);
     /* Names the work that follows, up to the next mark; the back end times it. */
     void (*mark)(struct backend *backend, enum trace_kind kind, int32_t layer, int64_t first_value,

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #define MUST_CHECK __attribute__((warn_unused_result))
+#define MODULE_EXPORT __attribute__((visibility("default")))
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CACHE_LINE_BYTES 64

@@ -1,5 +1,7 @@
 #include "engine/model/model.h"
 
+#include "engine/trace/nvtx.h"
+
 #include <stdlib.h>
 
 enum {
@@ -26,6 +28,7 @@ static bool allocate_activations(struct model *model, const struct model_options
     const struct range *axes = options->shard->axes;
     int32_t hidden = axes[AXIS_HIDDEN].count;
     int32_t rows = options->max_rows;
+    int32_t tile_rows = model->backend->logit_rows;
     const struct {
         struct activations *activations;
         int64_t rows;
@@ -38,10 +41,10 @@ static bool allocate_activations(struct model *model, const struct model_options
         {&model->qkv, rows, axes[AXIS_QUERY].count + 2 * axes[AXIS_KV].count, PRECISION_NATIVE},
         {&model->attended, rows, axes[AXIS_QUERY].count, PRECISION_NATIVE},
         {&model->expanded, rows, axes[AXIS_MLP].count, PRECISION_NATIVE},
-        {&model->selected, LOGIT_TILE_ROWS, hidden, PRECISION_NATIVE},
-        {&model->logits, LOGIT_TILE_ROWS, axes[AXIS_VOCAB].count, PRECISION_FLOAT},
-        {&model->best, LOGIT_TILE_ROWS, BEST_WIDTH, PRECISION_FLOAT},
-        {&model->gathered, LOGIT_TILE_ROWS * options->rank_count,
+        {&model->selected, tile_rows, hidden, PRECISION_NATIVE},
+        {&model->logits, tile_rows, axes[AXIS_VOCAB].count, PRECISION_FLOAT},
+        {&model->best, tile_rows, BEST_WIDTH, PRECISION_FLOAT},
+        {&model->gathered, tile_rows * options->rank_count,
          max_i64(axes[AXIS_VOCAB].count, BEST_WIDTH), PRECISION_FLOAT},
     };
     bool ok = true;
@@ -94,6 +97,18 @@ static void mark(const struct pass *pass, enum trace_kind kind, int64_t bytes, i
     pass->ops->mark(pass->backend, kind, pass->layer, bytes, flops);
 }
 
+static void push_range(const struct pass *pass, enum nvtx_range range, int64_t number) {
+    if (!pass->backend->in_graph) {
+        nvtx_push(range, number);
+    }
+}
+
+static void pop_range(const struct pass *pass) {
+    if (!pass->backend->in_graph) {
+        nvtx_pop();
+    }
+}
+
 static int64_t bytes_of(const struct pass *pass, struct activations activations) {
     return pass->rows * activations.width * pass->backend->activation_bytes;
 }
@@ -143,10 +158,12 @@ static void attend(const struct pass *pass) {
 
 static void all_reduce(const struct pass *pass, struct activations values) {
     if (pass->model->rank_count > 1) {
+        push_range(pass, NVTX_ALL_REDUCE, pass->model->collective_count);
         mark(pass, TRACE_ALL_REDUCE,
              trace_pair(pass->rows * values.width, pass->backend->activation_bytes),
              pass->model->collective_count++);
         pass->ops->all_reduce(pass->backend, values, pass->rows);
+        pop_range(pass);
     }
 }
 
@@ -154,10 +171,12 @@ static struct activations all_gather(const struct pass *pass, struct activations
     if (pass->model->rank_count == 1) {
         return values;
     }
-    struct activations gathered = {.data = pass->model->gathered.data, .width = values.width};
+    struct activations gathered = {pass->model->gathered.data, values.width, values.precision};
+    push_range(pass, NVTX_ALL_GATHER, pass->model->collective_count);
     mark(pass, TRACE_ALL_GATHER, trace_pair(pass->rows * values.width, sizeof(float)),
          pass->model->collective_count++);
     pass->ops->all_gather(pass->backend, values, pass->rows, gathered);
+    pop_range(pass);
     return gathered;
 }
 
@@ -218,12 +237,14 @@ void model_forward(struct model *model, const struct plan *plan) {
     embed(&pass);
     all_reduce(&pass, model->residual);
     for (pass.layer = 0; pass.layer < model->shape.layer_count; pass.layer++) {
+        push_range(&pass, NVTX_LAYER, pass.layer);
         run_layer(&pass, &model->weights.layers[pass.layer]);
+        pop_range(&pass);
     }
     pass.layer = NO_LAYER;
     add_norm(&pass, TRACE_FINAL_NORM, &model->weights.final_norm, &model->delta);
-    for (int32_t first = 0; first < plan->sample_count; first += LOGIT_TILE_ROWS) {
-        pass.rows = min_i64(plan->sample_count - first, LOGIT_TILE_ROWS);
+    for (int32_t first = 0; first < plan->sample_count; first += pass.backend->logit_rows) {
+        pass.rows = min_i64(plan->sample_count - first, pass.backend->logit_rows);
         run_head(&pass, plan, first);
     }
 }

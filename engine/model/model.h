@@ -19,6 +19,6 @@ MUST_CHECK struct model *model_load(const struct model_options *options, struct 
                                     struct error *error);
 void model_destroy(struct model *model);
 
-/* Enqueues a step, between the back end's begin_step and finish_step. All ranks must call it with
+/* Enqueues a step, between the back end's begin_step and end_step. All ranks must call it with
  * the same plan. */
 void model_forward(struct model *model, const struct plan *plan);

@@ -1,5 +1,6 @@
 #include "engine/rank/link.h"
 
+#include "engine/backend/backend.h"
 #include "engine/base/file.h"
 #include "engine/base/host.h"
 #include "engine/comm/shm.h"
@@ -23,11 +24,12 @@ static int64_t place(struct link *link, int64_t bytes) {
     return at;
 }
 
-/* Besides the steps in flight and the commands, the queue holds one step that rank 0 has finished
+/* Besides the steps in flight and the commands, the queue holds the steps that rank 0 has finished
  * and a peer has not, and the order to exit. So a step always finds a place. */
 static void lay_out(struct link *link, const struct link_setup *setup) {
     for (link->order_slots = 1;
-         (int32_t)link->order_slots < setup->queue_depth + MAX_QUEUED_COMMANDS + 2;) {
+         (int32_t)link->order_slots <
+         setup->queue_depth + MAX_QUEUED_COMMANDS + MAX_STEPS_IN_FLIGHT + 1;) {
         link->order_slots *= 2;
     }
     int64_t body_bytes = max_i64(plan_empty(&setup->limits).end_at, COMMAND_MAX_BYTES);

@@ -17,7 +17,11 @@
 /* All that a rank is to know. */
 struct link_setup {
     struct model_config config;
-    struct plan_limits limits;
+    struct plan_limits limits; /* the largest of any device that the ranks may choose */
+    int32_t cpu_max_rows;      /* stands for limits.max_rows where they choose the CPU */
+    enum device_kind device;
+    bool enforce_eager;
+    double gpu_memory_share;
     char model_directory[PATH_MAX];
     char cpu_isa[32];
     bool dummy_weights;
@@ -75,6 +79,7 @@ struct message {
         struct {
             struct engine_rank description;
             int32_t block_count;
+            int32_t max_rows;
         } ready;
         struct error failure;
         char reply[COMMAND_MAX_BYTES];

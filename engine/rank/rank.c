@@ -1,13 +1,15 @@
 #include "engine/rank/rank.h"
 
-#include "engine/backend/cpu/cpu.h"
+#include "engine/backend/device.h"
 #include "engine/base/file.h"
 #include "engine/base/log.h"
 #include "engine/model/model.h"
 #include "engine/rank/link.h"
+#include "engine/trace/nvtx.h"
 
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,13 +23,21 @@ struct rank {
     int socket_fd;
     struct link link;
     struct trace_ring *trace;
+    struct device_choice device;
+    int32_t max_rows;
     struct backend *backend;
     struct model *model;
     const struct rank_hooks *hooks;
     void *hook_context;
-    bool doorbell_due;
     pthread_t control_thread;
     atomic_bool leaving;
+
+    /* The orders from `taken` up to `begun` are steps in flight. */
+    uint32_t orders_taken;
+    uint32_t orders_begun;
+    const struct plan *spanned; /* the step whose span is open, or NULL */
+    int64_t span_start_ns;
+    bool doorbell_due;
 };
 
 static void send_message(const struct rank *rank, const struct message *message,
@@ -84,28 +94,43 @@ static bool load(struct rank *rank, struct error *error) {
         .rope_frequencies = setup->config.rope.kind == ROPE_NONE ? NULL : frequencies,
         .threads = setup->threads,
         .cpu_isa = setup->cpu_isa,
+        .memory_share = setup->gpu_memory_share,
         .collective_memory = link_collective_memory(&rank->link),
         .timeout_ns = setup->timeout_ns,
         .trace = rank->trace,
     };
+    if (!device_choose(setup->device, &backend_options, &rank->device, error)) {
+        return false;
+    }
+    rank->max_rows = rank->device.module ? setup->limits.max_rows : setup->cpu_max_rows;
+    backend_options.limits.max_rows = rank->max_rows;
     struct model_options model_options = {
         .config = &setup->config,
         .shard = &shard,
         .directory = setup->dummy_weights ? NULL : setup->model_directory,
         .seed = setup->seed,
         .rank_count = setup->rank_count,
-        .max_rows = setup->limits.max_rows,
+        .max_rows = rank->max_rows,
     };
-    rank->backend = cpu_backend_create(&backend_options, error);
+    rank->backend = rank->device.create(&backend_options, error);
     rank->model = rank->backend ? model_load(&model_options, rank->backend, error) : NULL;
     return rank->model != NULL;
 }
 
+static void forward(void *model, const struct plan *plan) {
+    model_forward(model, plan);
+}
+
 static bool get_ready(struct rank *rank, struct error *error) {
     const struct link_setup *setup = &rank->link.shared->setup;
-    struct message message = {.kind = MESSAGE_READY, .ready.block_count = setup->block_count};
-    if (!rank->backend->ops->allocate_kv(rank->backend, setup->kv_cache_bytes,
-                                         &message.ready.block_count, error)) {
+    struct message message = {
+        .kind = MESSAGE_READY,
+        .ready = {.block_count = setup->block_count, .max_rows = rank->max_rows}};
+    const struct backend_ops *ops = rank->backend->ops;
+    bool captures = ops->capture && !setup->enforce_eager;
+    if (!ops->allocate_kv(rank->backend, setup->kv_cache_bytes, &message.ready.block_count,
+                          error) ||
+        (captures && !ops->capture(rank->backend, forward, rank->model, error))) {
         return false;
     }
     struct engine_rank *description = &message.ready.description;
@@ -114,7 +139,8 @@ static bool get_ready(struct rank *rank, struct error *error) {
     snprintf(description->device, sizeof description->device, "%s", rank->backend->device);
     snprintf(description->device_name, sizeof description->device_name, "%s", rank->backend->name);
 
-    struct rank_facts facts = {rank->number, setup->rank_count, *description, rank->trace};
+    struct rank_facts facts = {rank->number, setup->rank_count, *description,
+                               rank->trace,  rank->backend,     rank->device.module};
     rank->hook_context = rank->hooks->create(rank, &facts, error);
     if (rank->hook_context) {
         send_message(rank, &message, sizeof message.ready);
@@ -131,50 +157,104 @@ static void ring_if_due(struct rank *rank) {
     rank->doorbell_due = false;
 }
 
-static bool run_step(struct rank *rank, const struct plan *plan, struct error *error) {
+/* A step's span runs from its launch to its end, or to the next launch where that comes first. */
+static void close_step_span(struct rank *rank) {
+    const struct plan *plan = rank->spanned;
+    if (!plan) {
+        return;
+    }
+    trace_record(
+        rank->trace, TRACE_EXECUTE, plan->step, rank->span_start_ns,
+        trace_pair(plan->chunk_count - plan->decode_count, plan->row_count - plan->decode_count),
+        trace_pair(plan->decode_count, plan->decode_count));
+    trace_record(rank->trace, TRACE_STEP, plan->step, rank->span_start_ns, 0, 0);
+    nvtx_pop();
+    rank->spanned = NULL;
+}
+
+static void launch_step(struct rank *rank, const struct plan *plan) {
     struct backend *backend = rank->backend;
-    int64_t start_ns = clock_now_ns();
+    close_step_span(rank);
+    rank->spanned = plan;
+    rank->span_start_ns = clock_now_ns();
+    nvtx_push(NVTX_STEP, plan->step);
     backend->ops->begin_step(backend, plan);
-    trace_record(rank->trace, TRACE_LAUNCH, plan->step, start_ns, 0, 0);
+    trace_record(rank->trace, TRACE_LAUNCH, plan->step, rank->span_start_ns, 0, 0);
     ring_if_due(rank);
     model_forward(rank->model, plan);
-    const struct sample *samples = backend->ops->finish_step(backend, error);
+    backend->ops->end_step(backend);
+}
+
+static void release_order(struct rank *rank) {
+    rank->orders_taken++;
+    counter_add(&rank->link.shared->orders_taken[rank->number], 1);
+}
+
+static bool finish_step(struct rank *rank, struct error *error) {
+    const struct plan *plan = (const void *)link_order(&rank->link, rank->orders_taken)->body;
+    const struct sample *samples = rank->backend->ops->finish_step(rank->backend, error);
     if (!samples) {
         return false;
     }
-    trace_record(
-        rank->trace, TRACE_EXECUTE, plan->step, start_ns,
-        trace_pair(plan->chunk_count - plan->decode_count, plan->row_count - plan->decode_count),
-        trace_pair(plan->decode_count, plan->decode_count));
     if (rank->number == 0) {
         memcpy(link_samples(&rank->link, plan->step), samples,
                plan->sample_count * sizeof *samples);
     }
-    trace_record(rank->trace, TRACE_STEP, plan->step, start_ns, 0, 0);
+    if (rank->spanned == plan) {
+        close_step_span(rank);
+    }
     if (rank->number == 0) {
         counter_add(&rank->link.shared->steps_done, 1);
         rank->doorbell_due = true;
     }
+    release_order(rank);
     return true;
 }
 
+/* The next order, if it has come and may begin. All but a step wait for the device to be idle. */
+static const struct order *next_order(const struct rank *rank) {
+    if (!counter_reached(&rank->link.shared->orders_posted, rank->orders_begun + 1)) {
+        return NULL;
+    }
+    const struct order *order = link_order(&rank->link, rank->orders_begun);
+    uint32_t room = order->kind == ORDER_STEP ? MAX_STEPS_IN_FLIGHT : 1;
+    return rank->orders_begun - rank->orders_taken < room ? order : NULL;
+}
+
+/* While a device works, the loop watches both it and the queue: a finished step is published at
+ * once, and a new plan is enqueued behind the running one. The CPU's steps are over when launched.
+ */
 static bool run_orders(struct rank *rank, struct error *error) {
-    struct link_shared *shared = rank->link.shared;
-    for (uint32_t index = 0;; index++) {
-        if (!counter_reached(&shared->orders_posted, index + 1)) {
-            ring_if_due(rank);
-            counter_wait(&shared->orders_posted, index + 1, NO_DEADLINE);
+    for (;;) {
+        bool busy = rank->orders_begun != rank->orders_taken;
+        if (busy && rank->backend->ops->step_is_over(rank->backend)) {
+            if (!finish_step(rank, error)) {
+                return false;
+            }
+            continue;
         }
-        const struct order *order = link_order(&rank->link, index);
+        const struct order *order = next_order(rank);
+        if (!order) {
+            ring_if_due(rank);
+            if (busy) {
+                sched_yield();
+            } else {
+                counter_wait(&rank->link.shared->orders_posted, rank->orders_begun + 1,
+                             NO_DEADLINE);
+            }
+            continue;
+        }
+        rank->orders_begun++;
         if (order->kind == ORDER_EXIT) {
             return true;
         }
-        if (order->kind == ORDER_COMMAND) {
+        if (order->kind == ORDER_STEP) {
+            launch_step(rank, (const struct plan *)order->body);
+        } else {
+            ring_if_due(rank);
             rank->hooks->command(rank->hook_context, order->body, order->command_bytes);
-        } else if (!run_step(rank, (const struct plan *)order->body, error)) {
-            return false;
+            release_order(rank);
         }
-        counter_add(&shared->orders_taken[rank->number], 1);
     }
 }
 

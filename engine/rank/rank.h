@@ -2,8 +2,8 @@
  * is the same code as many. */
 #pragma once
 
+#include "engine/backend/backend.h"
 #include "engine/engine.h"
-#include "engine/trace/trace.h"
 
 struct rank;
 
@@ -12,13 +12,16 @@ struct rank_facts {
     int32_t rank_count;
     struct engine_rank description;
     const struct trace_ring *trace;
+    const struct backend *backend;
+    void *module; /* the back end's, for dlsym; or NULL */
 };
 
 /* The profiler's place in a rank. All three are called by the step loop. */
 struct rank_hooks {
     /* Once the shard is loaded. Returns the other two's context, or NULL. */
     void *(*create)(struct rank *rank, const struct rank_facts *facts, struct error *error);
-    /* Between two steps, with what engine_broadcast sent. Must not wait or do I/O. */
+    /* Between two steps, while the device is idle, with what engine_broadcast sent. The next step
+     * waits for it. */
     void (*command)(void *context, const void *command, size_t bytes);
     void (*destroy)(void *context);
 };

@@ -31,6 +31,7 @@ struct rig *rig_create(const struct device_under_test *device, struct backend_sh
         .limits = {RIG_SLOTS, RIG_ROWS, RIG_LENGTH, block_size ? block_size : 16},
         .rope_frequencies = rope_frequencies,
         .threads = THREADS,
+        .memory_share = 0.9,
         .timeout_ns = 600 * NS_PER_S,
         .trace = aligned_alloc(CACHE_LINE_BYTES, sizeof(struct trace_ring)),
     };
@@ -115,6 +116,7 @@ void rig_begin(struct rig *rig) {
 }
 
 const struct sample *rig_finish(struct rig *rig) {
+    rig->ops->end_step(rig->backend);
     const struct sample *samples = rig->ops->finish_step(rig->backend, &rig->error);
     REQUIRE(samples, "%s", rig->error.message);
     for (const struct rig_buffer *buffer = rig->buffers; buffer < rig->buffers + rig->buffer_count;

@@ -40,8 +40,7 @@ static void destroy(struct backend *backend) {
 
 static bool allocate(struct backend *backend, int64_t rows, int32_t width, enum precision precision,
                      struct activations *activations, struct error *error) {
-    (void)precision;
-    activations->width = width;
+    *activations = (struct activations){.width = width, .precision = precision};
     activations->data =
         arena_allocate(&cpu_of(backend)->workspace, rows * width * sizeof(float), error);
     return activations->data != NULL;
@@ -90,9 +89,17 @@ static void mark(struct backend *backend, enum trace_kind kind, int32_t layer, i
     cpu->span_open = true;
 }
 
+static void end_step(struct backend *backend) {
+    close_span(cpu_of(backend));
+}
+
+static bool step_is_over(struct backend *backend) {
+    (void)backend;
+    return true;
+}
+
 static const struct sample *finish_step(struct backend *backend, struct error *error) {
     struct cpu *cpu = cpu_of(backend);
-    close_span(cpu);
     if (cpu->failed) {
         *error = cpu->error;
         return NULL;
@@ -155,6 +162,8 @@ static const struct backend_ops OPS = {
     .load_matrix = cpu_load_matrix,
     .allocate_kv = cpu_allocate_kv,
     .begin_step = begin_step,
+    .end_step = end_step,
+    .step_is_over = step_is_over,
     .finish_step = finish_step,
     .mark = mark,
     .embed = cpu_embed,
@@ -186,8 +195,10 @@ struct backend *cpu_backend_create_on(const struct kernels *kernels,
         error_set(error, "out of memory");
         return NULL;
     }
-    cpu->backend =
-        (struct backend){.ops = &OPS, .device = "cpu", .activation_bytes = sizeof(float)};
+    cpu->backend = (struct backend){.ops = &OPS,
+                                    .device = "cpu",
+                                    .activation_bytes = sizeof(float),
+                                    .logit_rows = LOGIT_TILE_ROWS};
     snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s, %d thread%s)", kernels->name,
              options->threads, options->threads == 1 ? "" : "s");
     cpu->options = *options;

@@ -1,0 +1,18 @@
+/* Picks a rank's back end. The CUDA one is a module beside the binary, loaded only here. */
+#pragma once
+
+#include "engine/backend/backend.h"
+#include "engine/engine.h"
+
+typedef struct backend *backend_constructor(const struct backend_options *options,
+                                            struct error *error);
+
+struct device_choice {
+    backend_constructor *create;
+    void *module; /* for dlsym, and never closed; NULL for the CPU */
+};
+
+/* DEVICE_AUTO takes a GPU where one can run the model, and otherwise the CPU, with a warning if the
+ * machine has an NVIDIA driver. All ranks of a host choose alike. */
+MUST_CHECK bool device_choose(enum device_kind wanted, const struct backend_options *options,
+                              struct device_choice *choice, struct error *error);
