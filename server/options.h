@@ -31,6 +31,8 @@ struct serve_options {
     struct model_options model;
     const char *host;
     int32_t port;
+    struct flag_words api_keys;
+    struct flag_words allowed_origins;
     int32_t max_waiting_requests;
     struct profiler_options profiler;
 };

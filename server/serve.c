@@ -25,11 +25,16 @@ struct server {
     bool is_closing;
 };
 
-static void print_curl(struct buffer *lines, const char *url, const char *path, const char *body) {
+static void print_curl(struct buffer *lines, const struct server *server, const char *path,
+                       const char *body) {
+    const char *url = server->listener.url;
     /* Of what a host that could be bound may hold, only IPv6's brackets mean something to a shell.
      */
     const char *quote = strchr(url, '[') ? "'" : "";
     buffer_printf(lines, "  curl %s%s%s%s%s", body ? "" : "-X POST ", quote, url, path, quote);
+    if (server->options.api_keys.count > 0) {
+        buffer_append_text(lines, " -H \"Authorization: Bearer $VLLM_API_KEY\"");
+    }
     if (body) {
         buffer_printf(lines, " -d '%s'", body);
     }
@@ -40,15 +45,15 @@ static void print_greeting(const struct server *server) {
     const struct served_model *model = &server->model;
     const char *url = server->listener.url;
     struct buffer lines = buffer_make(8192);
-    print_curl(&lines, url, "/start_profile", NULL);
-    print_curl(&lines, url, "/v1/completions",
+    print_curl(&lines, server, "/start_profile", NULL);
+    print_curl(&lines, server, "/v1/completions",
                model->tokenizer ? "{\"prompt\": \"The capital of France is\"}"
                                 : "{\"prompt\": [1, 2, 3], \"return_token_ids\": true}");
     if (model->chat_template) {
-        print_curl(&lines, url, "/v1/chat/completions",
+        print_curl(&lines, server, "/v1/chat/completions",
                    "{\"messages\": [{\"role\": \"user\", \"content\": \"Hello!\"}]}");
     }
-    print_curl(&lines, url, "/stop_profile", NULL);
+    print_curl(&lines, server, "/stop_profile", NULL);
 
     int32_t ranks = engine_status(model->engine).rank_count;
     log_info(

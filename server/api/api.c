@@ -18,7 +18,10 @@ struct api *api_create(struct served_model *model, const struct serve_options *o
                         .max_waiting = options->max_waiting_requests,
                         .created_s = clock_wall_ns() / NS_PER_S};
     struct profiler_listener listener = profiling_listener(api);
-    api->profiler = profiler_create(&options->profiler, model->engine, &listener, error);
+    api->access = access_create(&options->api_keys, &options->allowed_origins, error);
+    if (api->access) {
+        api->profiler = profiler_create(&options->profiler, model->engine, &listener, error);
+    }
     api->intake = api->profiler ? intake_create(error) : NULL;
     if (!api->intake) {
         api_destroy(api);
@@ -31,6 +34,7 @@ void api_destroy(struct api *api) {
     if (api) {
         intake_destroy(api->intake);
         profiler_destroy(api->profiler);
+        access_destroy(api->access);
         free(api);
     }
 }

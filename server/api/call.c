@@ -80,7 +80,7 @@ void call_resume(struct call *call) {
     } else if (!call->prepared) {
         const char *code = call->refusal.code;
         unsigned status = code && strcmp(code, CODE_MODEL_NOT_FOUND) == 0 ? 404 : 400;
-        api_refuse(call->exchange, (struct http_head){.status = status}, &call->refusal);
+        api_refuse(call->exchange, status, &call->refusal);
         call_destroy(call);
     } else {
         LIST_INSERT_HEAD(&api->calls, call, in_api);

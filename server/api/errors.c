@@ -12,8 +12,9 @@ static const char *error_type(unsigned status) {
         unsigned status;
         const char *type;
     } types[] = {
-        {403, "permission_error"}, {404, "not_found_error"}, {409, "conflict_error"},
-        {429, "rate_limit_error"}, {500, "server_error"},    {503, "unavailable_error"},
+        {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},
+        {409, "conflict_error"},       {429, "rate_limit_error"}, {500, "server_error"},
+        {503, "unavailable_error"},
     };
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         if (types[i].status == status) {
@@ -42,18 +43,15 @@ void api_append_error(struct buffer *json, unsigned status, const struct refusal
     buffer_append_text(json, "}");
 }
 
-void api_refuse(struct http_exchange *exchange, struct http_head head,
-                const struct refusal *refusal) {
-    head.content_type = JSON_TYPE;
-    if (head.status == 429) {
-        head.header_name = "Retry-After";
-        head.header_value = "1";
+void api_refuse(struct http_exchange *exchange, unsigned status, const struct refusal *refusal) {
+    if (status == 429) {
+        http_add_header(exchange, "Retry-After", "1");
     }
     struct buffer json = buffer_make(MAX_REPLY_BYTES);
     buffer_append_text(&json, "{");
-    api_append_error(&json, head.status, refusal);
+    api_append_error(&json, status, refusal);
     buffer_append_text(&json, "}");
-    http_reply(exchange, &head, &json);
+    http_reply(exchange, &(struct http_head){status, JSON_TYPE}, &json);
 }
 
 void api_reply_error(struct http_exchange *exchange, unsigned status, const char *format, ...) {
@@ -63,5 +61,5 @@ void api_reply_error(struct http_exchange *exchange, unsigned status, const char
     vsnprintf(refusal.error.message, sizeof refusal.error.message, format, arguments);
     va_end(arguments);
     error_set(&refusal.error, "%s", refusal.error.message); /* makes it one line of UTF-8 */
-    api_refuse(exchange, (struct http_head){.status = status}, &refusal);
+    api_refuse(exchange, status, &refusal);
 }

@@ -14,8 +14,7 @@ void api_reply(struct http_exchange *exchange, unsigned status, struct buffer *j
 /* Appends the member "error". */
 void api_append_error(struct buffer *json, unsigned status, const struct refusal *refusal);
 
-void api_refuse(struct http_exchange *exchange, struct http_head head,
-                const struct refusal *refusal);
+void api_refuse(struct http_exchange *exchange, unsigned status, const struct refusal *refusal);
 
 /* An error that is about no field. */
 void api_reply_error(struct http_exchange *exchange, unsigned status, const char *format, ...)

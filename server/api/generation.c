@@ -80,8 +80,8 @@ static void run(struct call *call) {
         call_fail(call, 400, error.message);
     } else if (stream) {
         call->is_streaming = true;
-        http_stream_begin(call->exchange, &(struct http_head){200, "text/event-stream",
-                                                              "Cache-Control", "no-cache"});
+        http_add_header(call->exchange, "Cache-Control", "no-cache");
+        http_stream_begin(call->exchange, &(struct http_head){200, "text/event-stream"});
     }
 }
 

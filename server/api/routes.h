@@ -3,15 +3,26 @@
 
 #include "server/api/api.h"
 
+#include <limits.h>
+
+enum route_trait {
+    ROUTE_NEEDS_ENGINE = 1, /* so it is refused while the model loads, and once the API is closed */
+    ROUTE_OPEN = 2          /* it needs no API key */
+};
+
 struct route {
     const char *method;
-    const char *path;
+    const char *path; /* a segment may be a parameter: "/profiles/{id}" */
     void (*handle)(struct api *api, struct http_exchange *exchange);
-    bool needs_engine; /* so it is refused while the model loads, and once the API is closed */
+    unsigned traits;
 };
 
 /* Ends with a row that has no method. */
 extern const struct route api_routes[];
+
+/* Copies the parameter at `index`, from 0, of the exchange's route. It is never empty, has no slash
+ * and does not start with a dot, so it cannot lead out of a folder. */
+void route_parameter(struct http_exchange *exchange, int index, char value[NAME_MAX + 1]);
 
 /* generation.c */
 void route_completions(struct api *api, struct http_exchange *exchange);

@@ -1,11 +1,13 @@
 /* What the files of the API share. */
 #pragma once
 
+#include "server/api/access.h"
 #include "server/api/api.h"
 #include "server/api/call.h"
 
 struct api {
     struct served_model *model;
+    struct access *access;
     struct profiler *profiler;
     struct intake *intake;
     LIST_HEAD(, call) calls; /* all that are back from the intake and not yet answered */

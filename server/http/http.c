@@ -13,6 +13,7 @@
 #include <sys/epoll.h>
 #include <sys/queue.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 enum {
     MAX_CONNECTIONS = 16384,
@@ -47,6 +48,8 @@ struct http_exchange {
     bool broken;    /* to be closed with nothing more sent */
     void (*on_hangup)(void *context);
     void *hangup_context;
+    const char *headers[HTTP_MAX_HEADERS + 2][2]; /* with the id and the content type */
+    int header_count;
     struct MHD_Response *response; /* made, and not yet queued */
     unsigned status;
     struct stream stream;
@@ -263,17 +266,22 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
 
 /* --- Replies */
 
+void http_add_header(struct http_exchange *exchange, const char *name, const char *value) {
+    if (exchange->header_count == COUNT_OF(exchange->headers)) {
+        exchange->broken = true;
+    } else if (value && *value) {
+        exchange->headers[exchange->header_count][0] = name;
+        exchange->headers[exchange->header_count++][1] = value;
+    }
+}
+
 static void respond(struct http_exchange *exchange, const struct http_head *head,
                     struct MHD_Response *response) {
-    const char *headers[][2] = {
-        {"X-Request-Id", exchange->request.id},
-        {MHD_HTTP_HEADER_CONTENT_TYPE, head->content_type},
-        {head->header_name, head->header_value},
-    };
-    for (size_t i = 0; response && i < COUNT_OF(headers); i++) {
-        if (headers[i][1] && !MHD_add_response_header(response, headers[i][0], headers[i][1])) {
-            exchange->broken = true;
-        }
+    http_add_header(exchange, "X-Request-Id", exchange->request.id);
+    http_add_header(exchange, MHD_HTTP_HEADER_CONTENT_TYPE, head->content_type);
+    for (int i = 0; response && i < exchange->header_count; i++) {
+        exchange->broken |=
+            !MHD_add_response_header(response, exchange->headers[i][0], exchange->headers[i][1]);
     }
     exchange->broken |= !response;
     exchange->response = response;
@@ -290,6 +298,18 @@ void http_reply(struct http_exchange *exchange, const struct http_head *head, st
         body->data = NULL;
     }
     buffer_free(body);
+    respond(exchange, head, response);
+    release(exchange);
+}
+
+void http_reply_file(struct http_exchange *exchange, const struct http_head *head, int descriptor) {
+    struct stat status;
+    struct MHD_Response *response = fstat(descriptor, &status) == 0
+                                        ? MHD_create_response_from_fd64(status.st_size, descriptor)
+                                        : NULL;
+    if (!response) {
+        file_close(&descriptor);
+    }
     respond(exchange, head, response);
     release(exchange);
 }

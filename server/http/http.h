@@ -11,7 +11,8 @@
 
 enum {
     HTTP_MAX_BODY_BYTES = 16 << 20,
-    HTTP_MAX_ID_BYTES = 128
+    HTTP_MAX_ID_BYTES = 128,
+    HTTP_MAX_HEADERS = 16 /* that a handler adds to a reply */
 };
 
 enum http_body_fault {
@@ -31,8 +32,6 @@ struct http_request {
 struct http_head {
     unsigned status;
     const char *content_type; /* or NULL */
-    const char *header_name;  /* of one more header, or NULL */
-    const char *header_value;
 };
 
 struct http_server;
@@ -62,8 +61,15 @@ const char *http_header(const struct http_exchange *exchange, const char *name);
 void http_on_hangup(struct http_exchange *exchange, void (*on_hangup)(void *context),
                     void *context);
 
+/* For the reply that follows. Both strings must last until then; an empty or NULL value adds none.
+ */
+void http_add_header(struct http_exchange *exchange, const char *name, const char *value);
+
 /* Takes the bytes of `body`, and leaves it empty. One that has failed closes the connection. */
 void http_reply(struct http_exchange *exchange, const struct http_head *head, struct buffer *body);
+
+/* Takes `descriptor`, of a regular file, and sends all of it without reading it into memory. */
+void http_reply_file(struct http_exchange *exchange, const struct http_head *head, int descriptor);
 
 void http_stream_begin(struct http_exchange *exchange, const struct http_head *head);
 
