@@ -1,27 +1,19 @@
 #include "engine/engine.h"
 
-#include "engine/base/file.h"
 #include "engine/base/log.h"
-#include "engine/rank/process.h"
+#include "engine/rank/generation.h"
 #include "engine/scheduler/scheduler.h"
 #include "engine/setup.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
 
-/* What an epoll event stands for, where it is not a rank's socket. */
 enum {
-    SOURCE_DOORBELL = MAX_RANKS,
-    SOURCE_TIMER,
-    SOURCE_COUNT
+    MAX_FRUITLESS_LAUNCHES = 5,
+    /* A relaunch may take a minute, and so many times what the first launch took. */
+    RELOAD_ALLOWANCE_S = 60,
+    RELOAD_SLOWDOWN = 10
 };
-
-static const int64_t TICK_NS = 250 * NS_PER_MS;
-static const int64_t EXIT_GRACE_NS = 2 * NS_PER_S;
 
 struct engine {
     struct engine_listener listener;
@@ -29,70 +21,59 @@ struct engine {
     void *reply_context;
     struct link_setup setup;
     struct scheduler_options scheduler_options;
-    struct scheduler *scheduler; /* NULL until every rank is ready */
-    struct link link;
+    struct scheduler *scheduler; /* NULL until the first generation runs */
     struct trace_ring *trace;
 
-    int epoll_fd;
-    int timer_fd; /* ticks while the ranks are starting or owe something; an idle engine sleeps */
-    bool ticking;
-    bool failed;
-    uint32_t orders_seen_taken;
-    int64_t stalled_ns; /* in ticks, so that a suspended machine does not count */
-
-    int32_t launched_count;
-    int32_t ready_count;
-    struct rank_process processes[MAX_RANKS];
-    struct engine_rank ranks[MAX_RANKS];
+    struct generation *generation;
+    struct generation_options launch; /* the newest */
+    enum generation_phase phase;      /* as last acted on */
+    int64_t launched_ns;
+    int32_t fruitless_launches;          /* in a row, the newest included until it ends a step */
+    struct engine_rank ranks[MAX_RANKS]; /* of the newest generation that ran */
+    int64_t failures;
 };
 
-/* --- The ranks' processes */
+/* --- Generations */
 
-static bool watch(const struct engine *engine, int descriptor, uint32_t source,
-                  struct error *error) {
-    struct epoll_event event = {.events = EPOLLIN, .data.u32 = source};
-    return epoll_ctl(engine->epoll_fd, EPOLL_CTL_ADD, descriptor, &event) == 0 ||
-           FAIL_ERRNO(error, "cannot watch the ranks");
+static void pass_reply(void *context, int32_t rank, const void *reply, size_t bytes) {
+    const struct engine *engine = context;
+    engine->reply_handler(engine->reply_context, rank, reply, bytes);
 }
 
-static void set_ticking(struct engine *engine, bool ticking) {
-    if (ticking != engine->ticking) {
-        struct timespec period = clock_timespec(ticking ? TICK_NS : 0);
-        timerfd_settime(engine->timer_fd, 0, &(struct itimerspec){period, period}, NULL);
-        engine->ticking = ticking;
-    }
-}
-
+/* The last generation stays until the next is launched, so that there always is one. */
 static bool launch(struct engine *engine, struct error *error) {
-    engine->trace = aligned_alloc(CACHE_LINE_BYTES, sizeof *engine->trace);
-    if (!engine->trace) {
-        return FAIL_MEMORY(error);
+    engine->launch.number++;
+    engine->launch.first_step = engine_status(engine).planned_steps + 1;
+    engine->launched_ns = clock_now_ns();
+    engine->fruitless_launches++;
+    struct generation *generation = generation_launch(&engine->launch, error);
+    if (generation) {
+        generation_destroy(engine->generation);
+        engine->generation = generation;
+        engine->phase = GENERATION_LOADING;
     }
-    atomic_init(&engine->trace->written, 0);
-    bool ok = link_create(&engine->link, &engine->setup, error) &&
-              watch(engine, engine->link.doorbell_fd, SOURCE_DOORBELL, error) &&
-              watch(engine, engine->timer_fd, SOURCE_TIMER, error);
-    while (ok && engine->launched_count < engine->setup.rank_count) {
-        int32_t rank = engine->launched_count++;
-        ok = process_launch(&engine->processes[rank], rank, error) &&
-             watch(engine, engine->processes[rank].socket_fd, rank, error);
-    }
-    set_ticking(engine, true);
-    return ok;
+    return generation != NULL;
 }
 
 struct engine *engine_create(const struct engine_options *options,
                              const struct model_config *config,
                              const struct engine_listener *listener, struct error *error) {
     struct engine *engine = calloc(1, sizeof *engine);
-    if (!engine) {
+    struct trace_ring *trace = aligned_alloc(CACHE_LINE_BYTES, sizeof *trace);
+    if (!engine || !trace) {
+        free(engine);
+        free(trace);
         error_set(error, "out of memory");
         return NULL;
     }
+    atomic_init(&trace->written, 0);
+    engine->trace = trace;
     engine->listener = *listener;
-    engine->link = LINK_CLOSED;
-    engine->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    engine->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    engine->launch = (struct generation_options){.setup = &engine->setup,
+                                                 .load_timeout_ns = NO_DEADLINE,
+                                                 .wrapper = options->wrapper,
+                                                 .on_reply = pass_reply,
+                                                 .context = engine};
     if (!setup_resolve(options, config, &engine->setup, error) || !launch(engine, error)) {
         engine_destroy(engine);
         return NULL;
@@ -100,7 +81,6 @@ struct engine *engine_create(const struct engine_options *options,
     engine->scheduler_options = (struct scheduler_options){
         .limits = engine->setup.limits,
         .vocab_size = config->vocab_size,
-        .block_count = INT32_MAX,
         .queue_depth = engine->setup.queue_depth,
         .prefix_caching = options->prefix_caching,
         .chunked_prefill = options->chunked_prefill,
@@ -110,52 +90,31 @@ struct engine *engine_create(const struct engine_options *options,
     return engine;
 }
 
-static void post(struct engine *engine, struct order *order, enum order_kind kind) {
-    order->kind = kind;
-    counter_add(&engine->link.shared->orders_posted, 1);
-    set_ticking(engine, true);
-}
-
 void engine_destroy(struct engine *engine) {
-    if (!engine) {
-        return;
+    if (engine) {
+        generation_destroy(engine->generation);
+        scheduler_destroy(engine->scheduler);
+        free(engine->trace);
+        free(engine);
     }
-    struct order *order =
-        engine->scheduler && !engine->failed ? link_free_order(&engine->link) : NULL;
-    int64_t deadline_ns = order ? clock_now_ns() + EXIT_GRACE_NS : 0;
-    if (order) {
-        post(engine, order, ORDER_EXIT);
-    }
-    for (int32_t rank = 0; rank < engine->launched_count; rank++) {
-        struct error ending;
-        process_wait(&engine->processes[rank], deadline_ns, &ending);
-        process_kill(&engine->processes[rank]);
-    }
-    scheduler_destroy(engine->scheduler);
-    link_close(&engine->link);
-    file_close(&engine->epoll_fd);
-    file_close(&engine->timer_fd);
-    free(engine->trace);
-    free(engine);
 }
 
-/* The poorest rank sizes the KV pool. */
-static bool note_ready(struct engine *engine, int32_t rank, const struct message *message,
-                       struct error *error) {
+/* Requests are accepted on the terms that the first generation set, so all later ones keep them. */
+static bool begin_serving(struct engine *engine, const struct generation_facts *facts,
+                          struct error *error) {
     struct scheduler_options *options = &engine->scheduler_options;
-    engine->ranks[rank] = message->ready.description;
-    options->block_count = min_i64(options->block_count, message->ready.block_count);
-    options->limits.max_rows = min_i64(options->limits.max_rows, message->ready.max_rows);
-    if (++engine->ready_count < engine->setup.rank_count) {
-        return true;
-    }
+    options->block_count = engine->setup.block_count = facts->block_count;
+    options->limits.max_rows = facts->max_rows;
+    engine->setup.device = strcmp(facts->ranks[0].device, "cpu") == 0 ? DEVICE_CPU : DEVICE_CUDA;
+    engine->launch.load_timeout_ns =
+        RELOAD_ALLOWANCE_S * NS_PER_S + RELOAD_SLOWDOWN * (clock_now_ns() - engine->launched_ns);
     engine->scheduler = scheduler_create(options, error);
     if (!engine->scheduler) {
         return false;
     }
     int32_t tokens = options->block_count * options->limits.block_size;
-    log_info("%d rank%s on %s; KV cache of %d tokens", engine->ready_count,
-             engine->ready_count == 1 ? "" : "s", engine->ranks[0].device_name, tokens);
+    log_info("%d rank%s on %s; KV cache of %d tokens", engine->setup.rank_count,
+             engine->setup.rank_count == 1 ? "" : "s", engine->ranks[0].device_name, tokens);
     if (tokens < options->limits.max_model_len) {
         log_warning("the KV cache holds %d tokens, short of the context of %d, so longer requests "
                     "are refused; raise --kv-cache-memory-bytes",
@@ -165,65 +124,68 @@ static bool note_ready(struct engine *engine, int32_t rank, const struct message
     return true;
 }
 
-static bool hear_rank(struct engine *engine, int32_t rank, struct error *error) {
-    struct rank_process *process = &engine->processes[rank];
-    if (!process->connected) {
-        return process_accept(process, &engine->link, error) &&
-               (!process->connected || watch(engine, process->socket_fd, rank, error));
+static bool on_running(struct engine *engine, struct error *error) {
+    const struct generation_facts *facts = generation_facts(engine->generation);
+    memcpy(engine->ranks, facts->ranks, sizeof engine->ranks);
+    if (!engine->scheduler) {
+        return begin_serving(engine, facts, error);
     }
-    struct message message;
-    ssize_t bytes = process_receive(process, &message);
-    if (bytes == NO_MESSAGE) {
-        return true;
+    log_info("The ranks are back after %.1f s; sequences waiting: %d",
+             (double)(clock_now_ns() - engine->launched_ns) / NS_PER_S,
+             scheduler_counts(engine->scheduler).waiting);
+    if (engine->listener.on_restart) {
+        engine->listener.on_restart(engine->listener.context);
     }
-    if (bytes == SOCKET_CLOSED) {
-        error_set(error, "rank %d closed its connection", rank);
-        process_wait(process, clock_now_ns() + EXIT_GRACE_NS, error);
-        return false;
-    }
-    if (message.kind == MESSAGE_REPLY) {
-        engine->reply_handler(engine->reply_context, rank, message.reply, bytes);
-        return true;
-    }
-    return message.kind == MESSAGE_READY
-               ? note_ready(engine, rank, &message, error)
-               : FAIL(error, "rank %d: %s", rank, message.failure.message);
+    return true;
 }
 
-/* Catches a rank that ends before it connects, and one that hangs. A peer that waits in a
- * collective can name the culprit, so it gets two ticks' start. */
-static bool tick(struct engine *engine, struct error *error) {
-    uint64_t expirations;
-    if (read(engine->timer_fd, &expirations, sizeof expirations) < 0) {
+static void recover(struct engine *engine, const struct engine_failure *failure) {
+    if (engine->listener.on_failure) {
+        engine->listener.on_failure(engine->listener.context, failure);
+    }
+    struct error verdict;
+    error_set(&verdict,
+              "this request was given up, since it was running in %d failures of the ranks and "
+              "got no further between them; the last: %s",
+              MAX_SEQUENCE_FAILURES, failure->cause.message);
+    scheduler_recover(engine->scheduler, verdict.message);
+    engine->listener.on_step_done(engine->listener.context);
+}
+
+/* Ranks that never ran will hardly do better at once, so then the wait doubles from a second. */
+static bool on_failed(struct engine *engine, const struct engine_failure *failure, bool had_run,
+                      struct error *error) {
+    *error = failure->cause;
+    if (!engine->scheduler) {
+        return false;
+    }
+    engine->failures++;
+    bool tries_again = engine->fruitless_launches < MAX_FRUITLESS_LAUNCHES;
+    if (tries_again) {
+        log_error("%s; restarting the ranks", error->message);
+    }
+    if (had_run) {
+        recover(engine, failure);
+    } else {
+        generation_linger(engine->generation, NS_PER_S << engine->fruitless_launches >> 1);
+    }
+    return tries_again || FAIL_CONTEXT(error, "%d launches of the ranks in a row completed no step",
+                                       MAX_FRUITLESS_LAUNCHES);
+}
+
+static bool on_over(struct engine *engine, struct error *error) {
+    struct engine_failure failure = {.rank = NO_RANK};
+    if (launch(engine, &failure.cause)) {
         return true;
     }
-    struct link_shared *shared = engine->link.shared;
-    int32_t slowest = 0;
-    for (int32_t rank = 0; rank < engine->setup.rank_count; rank++) {
-        if (!engine->processes[rank].connected &&
-            process_wait(&engine->processes[rank], 0, error)) {
-            return false;
-        }
-        if (!counter_reached(&shared->orders_taken[rank],
-                             counter_read(&shared->orders_taken[slowest]))) {
-            slowest = rank;
-        }
-    }
-    uint32_t taken = counter_read(&shared->orders_taken[slowest]);
-    bool owing = taken != counter_read(&shared->orders_posted);
-    engine->stalled_ns =
-        owing && taken == engine->orders_seen_taken ? engine->stalled_ns + TICK_NS : 0;
-    engine->orders_seen_taken = taken;
-    set_ticking(engine, owing || !engine->scheduler);
-    return engine->stalled_ns <= engine->setup.timeout_ns + 2 * TICK_NS ||
-           FAIL(error, "rank %d did not finish a step within %g s (--step-timeout)", slowest,
-                (double)engine->setup.timeout_ns / NS_PER_S);
+    engine->phase = GENERATION_FAILED;
+    return on_failed(engine, &failure, false, error);
 }
 
 /* --- Steps */
 
 static void plan_ahead(struct engine *engine) {
-    for (struct order *order; (order = link_free_order(&engine->link));) {
+    for (struct order *order; (order = generation_free_order(engine->generation));) {
         struct plan *plan = (struct plan *)order->body;
         int64_t start_ns = clock_now_ns();
         if (!scheduler_plan(engine->scheduler, plan)) {
@@ -231,18 +193,20 @@ static void plan_ahead(struct engine *engine) {
         }
         trace_record(engine->trace, TRACE_SCHEDULE, plan->step, start_ns, plan->chunk_count,
                      plan->row_count);
-        post(engine, order, ORDER_STEP);
+        generation_post(engine->generation, order, ORDER_STEP);
     }
 }
 
 /* Takes the oldest step in flight, if the ranks have finished it. */
 static bool take_step(struct engine *engine) {
     int64_t step = scheduler_counts(engine->scheduler).applied_steps + 1;
-    if (!counter_reached(&engine->link.shared->steps_done, step)) {
+    const struct sample *samples = generation_samples(engine->generation, step);
+    if (!samples) {
         return false;
     }
+    engine->fruitless_launches = 0;
     int64_t start_ns = clock_now_ns();
-    int32_t sample_count = scheduler_apply(engine->scheduler, link_samples(&engine->link, step));
+    int32_t sample_count = scheduler_apply(engine->scheduler, samples);
     engine->listener.on_step_done(engine->listener.context);
     trace_record(engine->trace, TRACE_PROCESS_OUTPUT, step, start_ns, sample_count, 0);
 
@@ -255,28 +219,25 @@ static bool take_step(struct engine *engine) {
 }
 
 bool engine_poll(struct engine *engine, struct error *error) {
-    struct epoll_event events[SOURCE_COUNT];
-    int count = epoll_wait(engine->epoll_fd, events, SOURCE_COUNT, 0);
-    for (int index = 0; index < count && !engine->failed; index++) {
-        uint32_t source = events[index].data.u32;
-        eventfd_t rings;
-        if (source == SOURCE_DOORBELL) {
-            eventfd_read(engine->link.doorbell_fd, &rings);
-        } else {
-            engine->failed =
-                source == SOURCE_TIMER ? !tick(engine, error) : !hear_rank(engine, source, error);
-        }
+    enum generation_phase before = engine->phase;
+    enum generation_phase phase = engine->phase = generation_poll(engine->generation);
+    if (before == GENERATION_LOADING && phase == GENERATION_RUNNING && !on_running(engine, error)) {
+        return false;
     }
-    if (engine->scheduler && !engine->failed) {
-        while (take_step(engine)) {
-        }
+    while (before == GENERATION_RUNNING && take_step(engine)) {
+    }
+    if (phase == GENERATION_RUNNING) {
         plan_ahead(engine);
     }
-    return !engine->failed;
+    if (phase == GENERATION_FAILED && before != phase) {
+        return on_failed(engine, &generation_facts(engine->generation)->failure,
+                         before == GENERATION_RUNNING, error);
+    }
+    return phase != GENERATION_OVER || on_over(engine, error);
 }
 
 int engine_fd(const struct engine *engine) {
-    return engine->epoll_fd;
+    return generation_fd(engine->generation);
 }
 
 /* Planning waits for the next poll, so that requests which arrive together start together. */
@@ -286,12 +247,12 @@ struct sequence *engine_submit(struct engine *engine, const struct engine_reques
         error_set(error, "the model is still loading");
         return NULL;
     }
-    link_ring_doorbell(&engine->link);
+    generation_wake(engine->generation);
     return scheduler_submit(engine->scheduler, request, error);
 }
 
 void engine_cancel(struct engine *engine, struct sequence *sequence) {
-    link_ring_doorbell(&engine->link);
+    generation_wake(engine->generation);
     scheduler_cancel(engine->scheduler, sequence);
 }
 
@@ -301,7 +262,9 @@ struct engine_status engine_status(const struct engine *engine) {
         counts = scheduler_counts(engine->scheduler);
     }
     return (struct engine_status){
-        .ready = engine->scheduler && !engine->failed,
+        .ready = engine->scheduler && engine->phase == GENERATION_RUNNING,
+        .generation = engine->launch.number,
+        .failures = engine->failures,
         .vocab_size = engine->setup.config.vocab_size,
         .max_model_len = engine->setup.limits.max_model_len,
         .max_sequence_tokens = counts.max_sequence_tokens,
@@ -311,7 +274,7 @@ struct engine_status engine_status(const struct engine *engine) {
         .finished_steps = counts.applied_steps,
         .running = counts.running,
         .waiting = counts.waiting,
-        .block_count = engine->scheduler ? engine->scheduler_options.block_count : 0,
+        .block_count = engine->scheduler_options.block_count,
         .blocks_in_use = counts.blocks_in_use,
         .preemptions = counts.preemptions,
     };
@@ -319,13 +282,16 @@ struct engine_status engine_status(const struct engine *engine) {
 
 bool engine_broadcast(struct engine *engine, const void *command, size_t bytes,
                       struct error *error) {
-    struct order *order = link_free_order(&engine->link);
+    if (engine->phase != GENERATION_RUNNING) {
+        return FAIL(error, "the ranks are restarting; try again soon");
+    }
+    struct order *order = generation_free_order(engine->generation);
     if (!order) {
         return FAIL(error, "the ranks have not yet taken their earlier commands");
     }
     order->command_bytes = bytes;
     memcpy(order->body, command, bytes);
-    post(engine, order, ORDER_COMMAND);
+    generation_post(engine->generation, order, ORDER_COMMAND);
     return true;
 }
 
@@ -336,4 +302,8 @@ void engine_on_reply(struct engine *engine, engine_reply_handler *handler, void 
 
 struct trace_ring *engine_trace(struct engine *engine) {
     return engine->trace;
+}
+
+const struct trace_ring *engine_rank_trace(const struct engine *engine, int32_t rank) {
+    return generation_trace(engine->generation, rank);
 }

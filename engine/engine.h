@@ -1,5 +1,6 @@
 /* The engine as the front sees it: token ids in, token ids out. It launches the ranks, schedules
- * the sequences and keeps the ranks' queue of plans full.
+ * the sequences and keeps the ranks' queue of plans full. Where a rank dies or hangs, it launches
+ * all anew and recomputes the sequences, whose outputs go on with none lost or repeated.
  *
  * It has no thread and no lock. One thread owns it, and calls engine_poll whenever engine_fd is
  * readable. Listeners run inside engine_poll, and may submit, cancel and broadcast. */
@@ -13,6 +14,7 @@
 
 enum {
     MAX_RANKS = 64,
+    NO_RANK = -1,
     MAX_QUEUE_DEPTH = 64,
     COMMAND_MAX_BYTES = 12288
 };
@@ -21,6 +23,15 @@ enum device_kind {
     DEVICE_AUTO,
     DEVICE_CPU,
     DEVICE_CUDA
+};
+
+/* A program that each rank runs under, such as nsys. All zero is none. */
+struct rank_wrapper {
+    /* What stands before the rank's command, ended by NULL; it need last only until the next call.
+     */
+    const char *const *(*words)(void *context, int32_t rank, int32_t generation);
+    void *context;
+    int64_t exit_ns; /* how long it may go on once its rank has ended */
 };
 
 /* A number left at 0 is chosen by the engine. */
@@ -44,16 +55,27 @@ struct engine_options {
     bool chunked_prefill;
     int32_t queue_depth; /* plans in flight: 1 is serial, 2 is overlap, more is multi-step */
     int64_t step_timeout_ns;
+    struct rank_wrapper wrapper;
+};
+
+struct engine_failure {
+    int32_t rank; /* to blame, or NO_RANK */
+    struct error cause;
 };
 
 struct engine_listener {
     void *context;
-    /* Every rank has loaded its shard: engine_submit works from now on. */
+    /* Every rank has loaded its shard: engine_submit works from now on. Comes once. */
     void (*on_ready)(void *context);
     /* After an output that finishes its sequence, the sequence's handle is void. */
     void (*on_output)(void *context, const struct engine_output *output);
     /* A step's outputs have all been delivered: the moment to flush streams. */
     void (*on_step_done)(void *context);
+    /* Running ranks have failed and been sent SIGKILL. Their rings can still be read, and commands
+     * that they had not taken are lost. This and the next may be NULL. */
+    void (*on_failure)(void *context, const struct engine_failure *failure);
+    /* New ranks have taken their place. */
+    void (*on_restart)(void *context);
 };
 
 struct engine_rank {
@@ -64,7 +86,9 @@ struct engine_rank {
 };
 
 struct engine_status {
-    bool ready;
+    bool ready;         /* false while ranks load, at first or after a failure */
+    int32_t generation; /* launches of the ranks so far */
+    int64_t failures;
     int32_t vocab_size;
     int32_t max_model_len;
     int32_t max_sequence_tokens; /* prompt and output: max_model_len, or less in a small KV pool */
@@ -92,10 +116,12 @@ MUST_CHECK struct engine *engine_create(const struct engine_options *options,
 /* Ends the ranks and waits for them. Sequences vanish with no further output. Takes NULL. */
 void engine_destroy(struct engine *engine);
 
+/* It changes with each launch of the ranks, so ask before every wait. */
 int engine_fd(const struct engine *engine);
 
-/* Handles what the ranks have sent and plans ahead; never blocks. False means that a rank failed
- * to start, died or hung: the engine can then only be cancelled from and destroyed. */
+/* Handles what the ranks have sent and plans ahead; never blocks. False means that the first launch
+ * failed, or that five in a row completed no step: the engine can then only be cancelled from and
+ * destroyed. */
 MUST_CHECK bool engine_poll(struct engine *engine, struct error *error);
 
 /* Queues a sequence. Refuses one that can never run: an empty prompt, an id outside the vocabulary,
@@ -110,7 +136,7 @@ struct engine_status engine_status(const struct engine *engine);
 
 /* The profiler's way to the ranks. A command rides in the plan queue, so every rank's hook gets it
  * between the same two steps: after `planned_steps` as it is during this call. There is room for
- * MAX_QUEUED_COMMANDS that some rank has yet to take. */
+ * MAX_QUEUED_COMMANDS that some rank has yet to take. Fails unless the engine is ready. */
 MUST_CHECK bool engine_broadcast(struct engine *engine, const void *command, size_t bytes,
                                  struct error *error);
 
@@ -119,3 +145,6 @@ void engine_on_reply(struct engine *engine, engine_reply_handler *handler, void 
 
 /* The front's own events: planning and output processing, step by step. */
 struct trace_ring *engine_trace(struct engine *engine);
+
+/* A rank's events, in shared memory. Valid until the next engine_poll. */
+const struct trace_ring *engine_rank_trace(const struct engine *engine, int32_t rank);

@@ -37,6 +37,7 @@ struct batch {
     int32_t written;
     int64_t started_ns;
     struct totals totals;
+    struct error failure; /* of a request that the engine gave up; else empty */
 };
 
 /* --- Requests */
@@ -180,7 +181,13 @@ static void on_step_done(void *context) {
 }
 
 static void on_token(void *owner, struct choice *choice) {
-    (void)owner, (void)choice;
+    struct batch *batch = owner;
+    for (int32_t i = 0; choice->completion->failure && i < batch->count; i++) {
+        if (batch->completions[i] == choice->completion) {
+            error_set(&batch->failure, "%s, prompt %d: %s", batch->options.prompts_path, i + 1,
+                      choice->completion->failure);
+        }
+    }
 }
 
 static bool wait_for_engine(struct batch *batch, struct error *error) {
@@ -201,7 +208,10 @@ static bool start(struct batch *batch, struct error *error) {
         return false;
     }
     batch->signals = signals_open(error);
-    struct engine_listener listener = {batch, on_ready, completion_on_output, on_step_done};
+    struct engine_listener listener = {.context = batch,
+                                       .on_ready = on_ready,
+                                       .on_output = completion_on_output,
+                                       .on_step_done = on_step_done};
     bool ok = batch->signals >= 0 && served_model_launch(&batch->model, &listener, error);
     while (ok && batch->model.max_sequence_tokens == 0) {
         ok = wait_for_engine(batch, error);
@@ -213,10 +223,11 @@ static bool run(struct batch *batch, struct error *error) {
     batch->started_ns = clock_now_ns();
     bool ok = true;
     for (int32_t i = 0; ok && i < batch->count; i++) {
-        ok = completion_submit(batch->completions[i], on_token, NULL, error);
+        ok = completion_submit(batch->completions[i], on_token, batch, error);
     }
     while (ok && batch->written < batch->count) {
-        ok = wait_for_engine(batch, error) && write_results(batch, error);
+        ok = wait_for_engine(batch, error) && write_results(batch, error) &&
+             (!batch->failure.message[0] || FAIL(error, "%s", batch->failure.message));
     }
     return ok;
 }

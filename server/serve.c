@@ -85,7 +85,10 @@ static bool start(struct server *server, struct error *error) {
         return false;
     }
     server->signals = signals_open(error);
-    struct engine_listener listener = {server, on_ready, completion_on_output, on_step_done};
+    struct engine_listener listener = {.context = server,
+                                       .on_ready = on_ready,
+                                       .on_output = completion_on_output,
+                                       .on_step_done = on_step_done};
     if (server->signals < 0 || !served_model_launch(&server->model, &listener, error)) {
         return false;
     }

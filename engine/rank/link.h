@@ -66,10 +66,18 @@ struct link {
 
 #define LINK_CLOSED ((struct link){.memory_fd = -1, .doorbell_fd = -1})
 
-/* From a rank to the front, on its socket. */
+/* How far a rank's step loop has come. */
+struct rank_position {
+    uint32_t orders_taken;
+    uint32_t orders_begun;
+    bool in_collective;
+};
+
+/* From a rank to the front, on its socket. The other way, any byte asks for a position. */
 enum message_kind {
     MESSAGE_READY,
     MESSAGE_FAILED,
+    MESSAGE_POSITION,
     MESSAGE_REPLY
 };
 
@@ -82,6 +90,7 @@ struct message {
             int32_t max_rows;
         } ready;
         struct error failure;
+        struct rank_position position;
         char reply[COMMAND_MAX_BYTES];
     };
 };

@@ -1,19 +1,30 @@
-/* The front's handle on one rank's process. */
+/* The front's handle on one rank's process, and on the child that it launched for it. Under a
+ * wrapper the two differ. Nothing here blocks. */
 #pragma once
 
 #include "engine/rank/link.h"
 
 #include <sys/types.h>
 
-struct rank_process {
-    int32_t rank;
-    pid_t pid;     /* 0 before the launch and once it is reaped */
-    int socket_fd; /* listening until the rank connects, then its connection; never blocks */
-    bool connected;
+enum process_state {
+    PROCESS_LAUNCHED, /* the socket listens */
+    PROCESS_CONNECTED,
+    PROCESS_CLOSED
 };
 
-/* Runs this program again as a rank, in a process group of its own. */
-MUST_CHECK bool process_launch(struct rank_process *process, int32_t rank, struct error *error);
+struct rank_process {
+    int32_t rank;
+    enum process_state state;
+    int socket_fd;
+    pid_t pid;       /* the rank's, which its connection tells; 0 before that */
+    pid_t child;     /* leads a process group; 0 once it is reaped */
+    int wait_status; /* the child's */
+    bool is_wrapped;
+};
+
+/* Runs this program again as a rank, after the NULL-ended words of `wrapper`, which may be NULL. */
+MUST_CHECK bool process_launch(struct rank_process *process, int32_t rank,
+                               const char *const *wrapper, struct error *error);
 
 /* Takes the rank's connection, if it has come, and hands it the link. Replaces `socket_fd`. */
 MUST_CHECK bool process_accept(struct rank_process *process, const struct link *link,
@@ -24,10 +35,19 @@ enum {
     NO_MESSAGE = -1,
     SOCKET_CLOSED = -2
 };
-ssize_t process_receive(const struct rank_process *process, struct message *message);
+ssize_t process_receive(struct rank_process *process, struct message *message);
 
-/* Waits until `deadline_ns` for the process to end. If it did, says how in `ending`. */
-bool process_wait(struct rank_process *process, int64_t deadline_ns, struct error *ending);
+/* Asks the rank's control thread for a MESSAGE_POSITION. */
+void process_call(struct rank_process *process);
 
-/* Ends the process at once, and closes the socket. */
-void process_kill(struct rank_process *process);
+/* Whether the child has ended. */
+bool process_reap(struct rank_process *process);
+
+/* How it ended, as far as is known, in words that follow "rank N". */
+void process_describe_end(const struct rank_process *process, struct error *ending);
+
+/* Kills the rank and closes its socket. A wrapper is left to finish, if its rank ever came. */
+void process_kill_rank(struct rank_process *process);
+
+/* Kills the child and all that it started. */
+void process_kill_group(struct rank_process *process);

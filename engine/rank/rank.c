@@ -18,6 +18,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+/* The front times out first, so that it finds the ranks still waiting where they were. */
+static const int64_t FRONT_HEAD_START_NS = 5 * NS_PER_S;
+
 struct rank {
     int32_t number;
     int socket_fd;
@@ -33,8 +36,8 @@ struct rank {
     atomic_bool leaving;
 
     /* The orders from `taken` up to `begun` are steps in flight. */
-    uint32_t orders_taken;
-    uint32_t orders_begun;
+    _Atomic uint32_t orders_taken; /* the control thread reads these two */
+    _Atomic uint32_t orders_begun;
     const struct plan *spanned; /* the step whose span is open, or NULL */
     int64_t span_start_ns;
     bool doorbell_due;
@@ -52,13 +55,25 @@ void rank_reply(struct rank *rank, const void *reply, size_t bytes) {
     send_message(rank, &message, bytes);
 }
 
-/* The step loop may be loading, computing or stuck in a collective when the front goes away. This
- * thread ends the process all the same; a rank holds nothing that needs saving. */
+static void tell_position(const struct rank *rank) {
+    const struct trace_event *span =
+        &rank->trace->events[trace_position(rank->trace) % TRACE_RING_EVENTS];
+    bool is_collective = span->kind == TRACE_ALL_REDUCE || span->kind == TRACE_ALL_GATHER;
+    struct message message = {
+        .kind = MESSAGE_POSITION,
+        .position = {rank->orders_taken, rank->orders_begun, is_collective && span->end_ns == 0}};
+    send_message(rank, &message, sizeof message.position);
+}
+
+/* The step loop may be loading, computing or stuck in a collective. This thread answers the front
+ * all the same, and ends the process when the front goes away: a rank holds nothing to save. */
 static void *control_main(void *argument) {
     struct rank *rank = argument;
     pthread_setname_np(pthread_self(), "control");
     char byte;
-    TEMP_FAILURE_RETRY(recv(rank->socket_fd, &byte, 1, 0));
+    while (TEMP_FAILURE_RETRY(recv(rank->socket_fd, &byte, 1, 0)) == 1) {
+        tell_position(rank);
+    }
     if (!atomic_load(&rank->leaving)) {
         _exit(EXIT_SUCCESS);
     }
@@ -96,7 +111,7 @@ static bool load(struct rank *rank, struct error *error) {
         .cpu_isa = setup->cpu_isa,
         .memory_share = setup->gpu_memory_share,
         .collective_memory = link_collective_memory(&rank->link),
-        .timeout_ns = setup->timeout_ns,
+        .timeout_ns = setup->timeout_ns + FRONT_HEAD_START_NS,
         .trace = rank->trace,
     };
     if (!device_choose(setup->device, &backend_options, &rank->device, error)) {

@@ -23,8 +23,7 @@ static void write_opening(struct call *call) {
     buffer_append_text(&call->opening, ",");
 }
 
-static void on_streamed_token(void *owner, struct choice *choice) {
-    struct call *call = owner;
+static void on_streamed_token(struct call *call, struct choice *choice) {
     if (http_stream_backlog(call->exchange) > MAX_BACKLOG_BYTES) {
         call_fail(call, 400, "the stream was not read as fast as it was made, so it was cancelled");
         return;
@@ -46,14 +45,23 @@ static void on_streamed_token(void *owner, struct choice *choice) {
     call_destroy(call);
 }
 
-static void on_gathered_token(void *owner, struct choice *choice) {
-    (void)choice;
-    struct call *call = owner;
+static void on_gathered_token(struct call *call) {
     if (call->completion->unfinished_count == 0) {
         reply_append_whole(call->completion, &call->opening);
         buffer_append_text(&call->opening, "}");
         api_reply(call->exchange, 200, &call->opening);
         call_destroy(call);
+    }
+}
+
+static void on_token(void *owner, struct choice *choice) {
+    struct call *call = owner;
+    if (call->completion->failure) {
+        call_fail(call, 500, call->completion->failure);
+    } else if (call->is_streaming) {
+        on_streamed_token(call, choice);
+    } else {
+        on_gathered_token(call);
     }
 }
 
@@ -75,8 +83,7 @@ static void run(struct call *call) {
     write_opening(call);
     if (call->opening.failed) {
         call_fail(call, 500, "out of memory");
-    } else if (!completion_submit(call->completion, stream ? on_streamed_token : on_gathered_token,
-                                  call, &error)) {
+    } else if (!completion_submit(call->completion, on_token, call, &error)) {
         call_fail(call, 400, error.message);
     } else if (stream) {
         call->is_streaming = true;

@@ -32,6 +32,14 @@ void route_ok(struct api *api, struct http_exchange *exchange) {
     http_reply(exchange, &(struct http_head){.status = 200}, &empty);
 }
 
+void route_health(struct api *api, struct http_exchange *exchange) {
+    if (engine_status(api->model->engine).ready) {
+        route_ok(api, exchange);
+    } else {
+        api_reply_error(exchange, 503, "the ranks are restarting; requests wait for them");
+    }
+}
+
 void route_version(struct api *api, struct http_exchange *exchange) {
     (void)api;
     struct buffer json = buffer_make(MAX_REPLY_BYTES);

@@ -10,7 +10,7 @@ const struct route api_routes[] = {
     {"POST", "/v1/completions", route_completions, ROUTE_NEEDS_ENGINE},
     {"POST", "/v1/chat/completions", route_chat_completions, ROUTE_NEEDS_ENGINE},
     {"GET", "/v1/models", route_models, ROUTE_NEEDS_ENGINE},
-    {"GET", "/health", route_ok, ROUTE_NEEDS_ENGINE | ROUTE_OPEN},
+    {"GET", "/health", route_health, ROUTE_NEEDS_ENGINE | ROUTE_OPEN},
     {"GET", "/live", route_ok, ROUTE_OPEN},
     {"GET", "/version", route_version, ROUTE_OPEN},
     {"GET", "/openapi.yaml", route_schema, ROUTE_OPEN},

@@ -31,6 +31,7 @@ void route_chat_completions(struct api *api, struct http_exchange *exchange);
 /* information.c */
 void route_models(struct api *api, struct http_exchange *exchange);
 void route_ok(struct api *api, struct http_exchange *exchange);
+void route_health(struct api *api, struct http_exchange *exchange);
 void route_version(struct api *api, struct http_exchange *exchange);
 void route_schema(struct api *api, struct http_exchange *exchange);
 

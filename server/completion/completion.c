@@ -172,6 +172,11 @@ void completion_on_output(void *context, const struct engine_output *output) {
     if (output->finish != FINISH_NONE) {
         choice->sequence = NULL;
     }
+    completion->failure = output->failure;
+    if (output->failure) {
+        completion->listener(completion->owner, choice);
+        return;
+    }
     choice_add(choice, output);
     if (choice->finish != FINISH_NONE) {
         cancel(choice);

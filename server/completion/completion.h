@@ -11,7 +11,7 @@ enum {
     MAX_REQUEST_TOKENS = 1 << 24 /* of prompts, counted once for each choice */
 };
 
-/* A choice has a new token, or has ended. It may destroy the completion. */
+/* A choice has a new token, has ended or has failed. It may destroy the completion. */
 typedef void completion_listener(void *owner, struct choice *choice);
 
 struct completion {
@@ -24,6 +24,7 @@ struct completion {
     int32_t unfinished_count;
     completion_listener *listener;
     void *owner;
+    const char *failure; /* only while the listener is told that the engine gave a choice up */
 };
 
 /* The model must be ready. May change `body`, and keeps no pointer into it. */

@@ -1,0 +1,138 @@
+"""Ranks that die or hang. On the CPU a result does not depend on batching or recomputation, so an
+undisturbed run of the same server is the oracle."""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.processes import creep, frozen, is_alive, kill_rank, rank_pids, wait_until
+from support.server import BINARY, SANITIZED_BINARY, Server
+from support.streams import Stream
+
+SMALL = ["--device", "cpu", "--threads", 1, "--num-gpu-blocks-override", 512]
+LONG = {"prompt": "Hello world", "max_tokens": 400, "ignore_eos": True, "temperature": 0}
+SHORT = LONG | {"max_tokens": 20}
+
+
+def text_of(server, body) -> str:
+    return server.complete(**body)["choices"][0]["text"]
+
+
+@pytest.mark.parametrize("flags", [["-tp", 2], ["-tp", 1, "--num-scheduler-steps", 8]], ids=str)
+def test_streams_go_on_after_each_death(tiny_model, flags):
+    sampled = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    bodies = [LONG, LONG | sampled, LONG | {"prompt": " the one" * 150, "min_tokens": 50}]
+    with Server(tiny_model("llama3"), *SMALL, *flags) as server:
+        expected = [text_of(server, body) for body in bodies]
+        streams = []
+        for death, signal_number in enumerate([signal.SIGKILL, signal.SIGSEGV] * 2):
+            pids = rank_pids(server)
+            victim = pids[death % len(pids)]
+            with frozen(victim):
+                streams += [Stream(server, body) for body in bodies]
+                creep(victim, lambda: streams[-1].events, "the newest stream flows")  # noqa: B023
+                os.kill(victim, signal_number)
+            wait_until(lambda: not any(map(is_alive, pids)), "the ranks end")  # noqa: B023
+            cause = f"rank {death % len(pids)} (pid {victim}) was ended by signal {signal_number:d}"
+            wait_until(lambda: cause in server.log, "the death is logged")  # noqa: B023
+        assert [stream.text() for stream in streams] == expected * 4
+        assert "sequences waiting: 0" not in server.log
+
+
+def test_while_the_ranks_are_away_health_is_503_and_requests_wait(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    scored = SHORT | {"echo": True, "logprobs": 2}
+    with (
+        Server(model, *SMALL, "-tp", 2, binary=SANITIZED_BINARY) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        expected = server.complete(**scored)["choices"]
+        model.rename(tmp_path / "unmounted")
+        kill_rank(server, 1)
+        wait_until(lambda: server.log.count("restarting the ranks") >= 2, "a relaunch fails")
+        assert "safetensors" in server.log
+        waiting = pool.submit(server.complete, **scored)
+        stream = Stream(server, SHORT)
+        assert (server.get("/health").status, server.get("/live").status) == (503, 200)
+        (tmp_path / "unmounted").rename(model)
+        assert waiting.result()["choices"] == expected
+        assert stream.text() == text_of(server, SHORT)
+        assert server.get("/health").status == 200
+
+
+def test_a_stopped_rank_is_named_and_replaced(tiny_model):
+    with Server(tiny_model(), *SMALL, "-tp", 3, "--step-timeout", 1) as server:
+        expected = text_of(server, SHORT)
+        victim = rank_pids(server)[1]
+        with frozen(victim):
+            assert text_of(server, SHORT) == expected
+        assert "within 1 s (--step-timeout): rank 1 does not answer" in server.log
+        assert not is_alive(victim)
+
+
+def test_a_rank_whose_step_loop_hangs_is_named_by_where_the_others_wait(tiny_model):
+    seize, interrupt = 0x4206, 0x4207  # ptrace can stop one thread, and leave the others running
+    ptrace = ctypes.CDLL(None).ptrace
+    with Server(tiny_model(), *SMALL, "-tp", 3, "--step-timeout", 1) as server:
+        expected = text_of(server, SHORT)
+        victim = rank_pids(server)[2]
+        if ptrace(seize, victim, None, None) != 0:
+            pytest.skip("ptrace is not permitted here")
+        ptrace(interrupt, victim, None, None)
+        assert os.WIFSTOPPED(os.waitpid(victim, 0)[1])
+        stream = Stream(server, SHORT)
+        assert os.WIFSIGNALED(os.waitpid(victim, 0)[1])
+        assert stream.text() == expected
+        assert "rank 2 never arrived" in server.log
+
+
+@pytest.fixture
+def hanging(tiny_model, tmp_path):
+    """A model and flags under which a prompt of 60,000 tokens is one step, far over its time."""
+    model = shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 65536}
+    (model / "config.json").write_text(json.dumps(config))
+    flags = ["--device", "cpu", "--threads", 1, "--num-gpu-blocks-override", 4096]
+    return [model, *flags, "--max-num-batched-tokens", 65536, "--step-timeout", 0.7]
+
+
+def test_a_request_that_hangs_the_ranks_three_times_fails_alone(hanging):
+    with Server(*hanging) as server:
+        expected = text_of(server, LONG)
+        with frozen(rank_pids(server)[0]):
+            innocent = Stream(server, LONG)
+            culprit = Stream(server, {"prompt": [5] * 60000})
+        assert "3 failures of the ranks" in culprit.error()
+        assert "--step-timeout" in culprit.error()
+        assert innocent.text() == expected
+        assert server.log.count("restarting the ranks") == 3
+
+
+def test_generate_names_the_prompt_that_it_gave_up(hanging, tmp_path):
+    prompts = tmp_path / "prompts.json"
+    prompts.write_text(json.dumps([[5] * 60000]))
+    command = [BINARY, "generate", *hanging, "--prompts", prompts, "--step-timeout", 0.1]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert "prompts.json, prompt 1: this request was given up" in result.stderr
+
+
+def test_five_launches_that_complete_no_step_end_the_server(tiny_model):
+    with Server(tiny_model(), *SMALL, "-tp", 2) as server:
+        for _ in range(4):
+            kill_rank(server, 0)
+        text_of(server, SHORT)  # begins the count anew
+        for _ in range(5):
+            kill_rank(server, 1)
+        last = rank_pids(server)
+        with frozen(last[0]):
+            stream = Stream(server, SHORT)
+            os.kill(last[0], signal.SIGKILL)
+        assert server.process.wait(60) == 1
+        assert "5 launches of the ranks in a row completed no step: rank 0" in stream.error()
+        assert not any(map(is_alive, last))

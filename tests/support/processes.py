@@ -1,0 +1,64 @@
+"""Watches and disturbs the processes of a server that the test started."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+
+def wait_until(condition, what, timeout_s=120):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.005)
+    return value
+
+
+def rank_pids(server) -> list[int]:
+    """Waits until the ranks are ready."""
+
+    def living():
+        pids = [rank["pid"] for rank in server.get("/profile_status").json()["ranks"]]
+        return all(map(is_alive, pids)) and server.get("/health").status == 200 and pids
+
+    return wait_until(living, "the ranks are ready")
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def kill_rank(server, rank: int, signal_number=signal.SIGKILL) -> list[int]:
+    """Returns the pids of that generation, once all of them have ended."""
+    pids = rank_pids(server)
+    os.kill(pids[rank], signal_number)
+    wait_until(lambda: not any(map(is_alive, pids)), "the old ranks have ended")
+    return pids
+
+
+@contextlib.contextmanager
+def frozen(pid: int):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def creep(pid: int, condition, what) -> None:
+    """Lets a frozen rank run in short bursts until the condition holds, and leaves it frozen. So a
+    test can catch a request in mid-stream, however fast the model is."""
+
+    def burst():
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.002)
+        os.kill(pid, signal.SIGSTOP)
+        return condition()
+
+    wait_until(burst, what)
