@@ -1,6 +1,5 @@
 # CUDA_KERNELS: nvcc's objects, with machine code for sm_80 and sm_90 and PTX for later chips. They
 # need the CUDA runtime and no C++ library. Beside each, a .log holds what ptxas says of its kernels.
-NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA_KERNELS := $(patsubst %.cu,build/release/%.o,$(wildcard engine/backend/cuda/kernels/*.cu))
 NVCC_FLAGS := -std=c++17 -I. -O3 -lineinfo --resource-usage \
               -gencode arch=compute_80,code=sm_80 -gencode 'arch=compute_90,code=[sm_90,compute_90]' \

@@ -1,0 +1,93 @@
+/* Eight consecutive values of a row, as floats: in bfloat16 they are one 16-byte access. */
+#pragma once
+
+#include "engine/backend/cuda/kernels/reduce.cuh"
+
+constexpr int OCTET = 8;
+
+struct octet {
+    float values[OCTET];
+
+    __device__ float &operator[](int index) {
+        return values[index];
+    }
+    __device__ float operator[](int index) const {
+        return values[index];
+    }
+    __device__ void operator+=(const octet &other) {
+        UNROLL
+        for (int index = 0; index < OCTET; index++) {
+            values[index] += other[index];
+        }
+    }
+    __device__ float sum_of_squares() const {
+        float sum = 0;
+        UNROLL
+        for (int index = 0; index < OCTET; index++) {
+            sum += values[index] * values[index];
+        }
+        return sum;
+    }
+};
+
+__device__ inline float widen(float value) {
+    return value;
+}
+
+__device__ inline float widen(uint16_t value) {
+    return __uint_as_float(uint32_t{value} << 16);
+}
+
+/* --- At an address that is a multiple of 16 */
+
+__device__ inline octet load_octet(const uint16_t *from) {
+    uint4 loaded = *reinterpret_cast<const uint4 *>(from);
+    const uint32_t pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    octet result;
+    UNROLL
+    for (int pair = 0; pair < OCTET / 2; pair++) {
+        result[2 * pair] = __uint_as_float(pairs[pair] << 16);
+        result[2 * pair + 1] = __uint_as_float(pairs[pair] & 0xffff0000);
+    }
+    return result;
+}
+
+__device__ inline octet load_octet(const float *from) {
+    float4 low = reinterpret_cast<const float4 *>(from)[0];
+    float4 high = reinterpret_cast<const float4 *>(from)[1];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+}
+
+__device__ inline void store_octet(uint16_t *to, const octet &values) {
+    *reinterpret_cast<uint4 *>(to) = {
+        pack_pair(values[0], values[1]), pack_pair(values[2], values[3]),
+        pack_pair(values[4], values[5]), pack_pair(values[6], values[7])};
+}
+
+/* --- In a row of any width. Columns past its end read as zero, and are not written. */
+
+template <typename T> __device__ octet load_octet(const T *row, int32_t column, int32_t width) {
+    if (width % OCTET == 0 && column < width) {
+        return load_octet(row + column);
+    }
+    octet result;
+    UNROLL
+    for (int index = 0; index < OCTET; index++) {
+        result[index] = column + index < width ? widen(row[column + index]) : 0;
+    }
+    return result;
+}
+
+__device__ inline void store_octet(uint16_t *row, int32_t column, int32_t width,
+                                   const octet &values) {
+    if (width % OCTET == 0 && column < width) {
+        store_octet(row + column, values);
+        return;
+    }
+    UNROLL
+    for (int index = 0; index < OCTET; index++) {
+        if (column + index < width) {
+            row[column + index] = static_cast<uint16_t>(pack_pair(values[index], 0));
+        }
+    }
+}

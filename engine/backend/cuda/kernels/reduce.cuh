@@ -1,0 +1,75 @@
+/* Reductions in a fixed order, whose result every thread gets. */
+#pragma once
+
+#include "engine/backend/cuda/kernels/platform.cuh"
+
+#define UNROLL _Pragma("unroll")
+
+constexpr int WARP_SIZE = 32;
+constexpr int MAX_THREADS = 1024;
+constexpr uint32_t ALL_LANES = 0xffffffff;
+
+__device__ inline int lane_index() {
+    return threadIdx.x % WARP_SIZE;
+}
+
+__device__ inline int warp_index() {
+    return threadIdx.x / WARP_SIZE;
+}
+
+__device__ inline int warp_count() {
+    return blockDim.x / WARP_SIZE;
+}
+
+/* Among all the grid's threads. */
+__device__ inline int64_t thread_index() {
+    return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+struct add {
+    template <typename T> __device__ T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct larger {
+    __device__ float operator()(float a, float b) const {
+        return fmaxf(a, b);
+    }
+    __device__ uint64_t operator()(uint64_t a, uint64_t b) const {
+        return a > b ? a : b;
+    }
+};
+
+/* Within each run of `lanes` lanes, a power of two. The whole warp must call it. */
+template <typename Combine, typename T> __device__ T warp_reduce(T value, int lanes = WARP_SIZE) {
+    UNROLL
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        value = Combine()(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+/* The sum of `value` over this lane and those before it. */
+__device__ inline int32_t warp_running_sum(int32_t value) {
+    UNROLL
+    for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+        int32_t earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        value += lane_index() >= distance ? earlier : 0;
+    }
+    return value;
+}
+
+template <typename T> using per_warp = T[MAX_THREADS / WARP_SIZE];
+
+/* Zero must be `Combine`'s identity. It is also a barrier, and leaves `scratch` free. */
+template <typename Combine, typename T> __device__ T block_reduce(T value, per_warp<T> &scratch) {
+    value = warp_reduce<Combine>(value);
+    if (lane_index() == 0) {
+        scratch[warp_index()] = value;
+    }
+    __syncthreads();
+    value = lane_index() < warp_count() ? scratch[lane_index()] : 0;
+    __syncthreads();
+    return warp_reduce<Combine>(value);
+}
