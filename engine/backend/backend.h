@@ -21,6 +21,7 @@ struct backend_shape {
     int32_t head_count; /* query heads; each KV head serves the same number of them */
     int32_t kv_head_count;
     int32_t head_size;
+    int32_t window;      /* keys that a query sees, its own included; 0: all */
     int32_t max_width;   /* of any linear's input */
     int32_t vocab_size;  /* of the whole model */
     int32_t vocab_shard; /* columns on each rank; those past vocab_size are padding */
@@ -80,6 +81,13 @@ struct norm {
     const float *shift; /* or NULL */
 };
 
+/* An RMS norm of each query head and each key head. */
+struct head_norms {
+    float epsilon;
+    const float *query_scale; /* [head_size], or NULL where the model has no such norms */
+    const float *key_scale;
+};
+
 /* A rank's rows of an embedding: it yields zeros for the others, and an all-reduce completes it. */
 struct embedding {
     struct matrix matrix; /* no weights: the model has no such embedding */
@@ -135,9 +143,10 @@ struct backend_ops {
     void (*add_norm)(struct backend *backend, struct activations residual,
                      const struct activations *addend, const struct norm *norm,
                      struct activations output);
-    /* A row of `qkv` is its query heads, its key heads and its value heads. Rotates the queries in
-     * place, and stores the rotated keys and the values in the cache. */
-    void (*store_kv)(struct backend *backend, int32_t layer, struct activations qkv);
+    /* A row of `qkv` is its query heads, its key heads and its value heads. Normalises and then
+     * rotates the queries, in place, and the keys; stores the keys and the values in the cache. */
+    void (*store_kv)(struct backend *backend, int32_t layer, struct activations qkv,
+                     const struct head_norms *norms);
     void (*attention)(struct backend *backend, int32_t layer, struct activations qkv,
                       struct activations output);
 

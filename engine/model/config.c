@@ -94,7 +94,10 @@ static struct rope_config read_rope(struct reader *outer) {
     return rope;
 }
 
-static void read_llama(struct reader *reader, struct model_config *config) {
+/* What the families that descend from Llama share. The two defaults are the family's own; a head
+ * size of 0 divides the hidden size among the heads. */
+static void read_llama_like(struct reader *reader, int32_t head_size, int32_t max_positions,
+                            struct model_config *config) {
     *config = (struct model_config){
         .family = FAMILY_LLAMA, .norm = NORM_RMS, .activation = ACTIVATION_GATED_SILU};
     config->vocab_size = read_size(reader, "vocab_size", REQUIRED, MAX_SIZE);
@@ -103,22 +106,73 @@ static void read_llama(struct reader *reader, struct model_config *config) {
     config->layer_count = read_size(reader, "num_hidden_layers", REQUIRED, MAX_LAYERS);
     config->head_count = read_size(reader, "num_attention_heads", REQUIRED, MAX_HEADS);
     config->kv_head_count = read_size(reader, "num_key_value_heads", config->head_count, MAX_HEADS);
-    config->head_size =
-        read_size(reader, "head_dim", config->hidden_size / config->head_count, MAX_HEAD_SIZE);
-    config->max_positions = read_size(reader, "max_position_embeddings", 2048, MAX_SIZE);
+    head_size = head_size ? head_size : config->hidden_size / config->head_count;
+    config->head_size = read_size(reader, "head_dim", head_size, MAX_HEAD_SIZE);
+    config->max_positions = read_size(reader, "max_position_embeddings", max_positions, MAX_SIZE);
     config->norm_epsilon = read_positive(reader, "rms_norm_eps", 1e-6);
     config->rope = read_rope(reader);
-    config->attention_bias = read_flag(reader, "attention_bias", false);
-    config->mlp_bias = read_flag(reader, "mlp_bias", false);
     config->tied_embeddings = read_flag(reader, "tie_word_embeddings", false);
     require_activation(reader, "hidden_act", "silu", "swish");
+}
+
+static void read_llama(struct reader *reader, struct model_config *config) {
+    read_llama_like(reader, 0, 2048, config);
+    config->qkv_bias = read_flag(reader, "attention_bias", false);
+    config->attention_output_bias = config->qkv_bias;
+    config->mlp_bias = read_flag(reader, "mlp_bias", false);
+}
+
+/* One window serves all layers, so a list of their kinds must not name another kind. */
+static void require_layer_type(struct reader *reader, const char *usual) {
+    const cJSON *types = json_get(reader->object, "layer_types");
+    const cJSON *type;
+    cJSON_ArrayForEach (type, types) {
+        const char *given = cJSON_IsString(type) ? type->valuestring : "";
+        if (reader->ok && strcmp(given, usual) != 0) {
+            reader->ok =
+                FAIL(reader->error, "layer_types: \"%s\" is not supported; every layer must be %s",
+                     given, usual);
+        }
+    }
+}
+
+/* A sliding_window that is left out is 4096; only null means none. */
+static void read_mistral(struct reader *reader, struct model_config *config) {
+    read_llama_like(reader, 0, 131072, config);
+    if (!cJSON_IsNull(cJSON_GetObjectItemCaseSensitive(reader->object, "sliding_window"))) {
+        config->window = read_size(reader, "sliding_window", 4096, INT32_MAX);
+    }
+    require_layer_type(reader, config->window ? "sliding_attention" : "full_attention");
+}
+
+/* Qwen's files give a sliding_window even where, as in the published models, no layer uses it. */
+static void read_qwen_like(struct reader *reader, int32_t head_size, struct model_config *config) {
+    read_llama_like(reader, head_size, 32768, config);
+    double full_layers = cJSON_GetNumberValue(json_get(reader->object, "max_window_layers"));
+    if (!(full_layers >= config->layer_count)) {
+        require_flag(reader, "use_sliding_window", false);
+    }
+    require_layer_type(reader, "full_attention");
+}
+
+static void read_qwen2(struct reader *reader, struct model_config *config) {
+    read_qwen_like(reader, 0, config);
+    config->qkv_bias = true;
+}
+
+static void read_qwen3(struct reader *reader, struct model_config *config) {
+    read_qwen_like(reader, 128, config);
+    config->head_norms = true;
+    config->qkv_bias = read_flag(reader, "attention_bias", false);
+    config->attention_output_bias = config->qkv_bias;
 }
 
 static void read_gpt2(struct reader *reader, struct model_config *config) {
     *config = (struct model_config){.family = FAMILY_GPT2,
                                     .norm = NORM_LAYER,
                                     .activation = ACTIVATION_GELU,
-                                    .attention_bias = true,
+                                    .qkv_bias = true,
+                                    .attention_output_bias = true,
                                     .mlp_bias = true};
     config->vocab_size = read_size(reader, "vocab_size", 50257, MAX_SIZE);
     config->hidden_size = read_size(reader, "n_embd", REQUIRED, MAX_SIZE);
@@ -145,7 +199,8 @@ static const struct family {
     const char *model_type;
     void (*read)(struct reader *reader, struct model_config *config);
 } FAMILIES[] = {
-    {"LlamaForCausalLM", "llama", read_llama},
+    {"LlamaForCausalLM", "llama", read_llama}, {"MistralForCausalLM", "mistral", read_mistral},
+    {"Qwen2ForCausalLM", "qwen2", read_qwen2}, {"Qwen3ForCausalLM", "qwen3", read_qwen3},
     {"GPT2LMHeadModel", "gpt2", read_gpt2},
 };
 

@@ -9,7 +9,7 @@ enum {
 };
 
 enum model_family {
-    FAMILY_LLAMA,
+    FAMILY_LLAMA, /* with all that name their weights as it does */
     FAMILY_GPT2
 };
 enum norm_kind {
@@ -47,11 +47,14 @@ struct model_config {
     int32_t kv_head_count;
     int32_t head_size;
     int32_t max_positions;
+    int32_t window; /* tokens that a query sees, its own included; 0: all */
     enum norm_kind norm;
     float norm_epsilon;
     enum activation activation;
     struct rope_config rope;
-    bool attention_bias;
+    bool head_norms; /* each query and key head is normalised before its rotation */
+    bool qkv_bias;
+    bool attention_output_bias;
     bool mlp_bias;
     bool tied_embeddings;
 };

@@ -142,14 +142,14 @@ static void linear(const struct pass *pass, enum trace_kind kind, const struct m
     pass->ops->linear(pass->backend, matrix, input, pass->rows, output);
 }
 
-static void attend(const struct pass *pass) {
+static void attend(const struct pass *pass, const struct head_norms *norms) {
     const struct model *model = pass->model;
     const struct backend_shape *shape = &model->shape;
     int64_t token_bytes = 2 * shape->kv_head_count * shape->head_size * KV_BYTES;
     int64_t rotated = (shape->head_count + shape->kv_head_count) * shape->head_size;
     mark(pass, TRACE_STORE_KV, bytes_of(pass, model->qkv) + pass->rows * token_bytes,
          model->weights.positions.matrix.weights ? 0 : 3 * pass->rows * rotated);
-    pass->ops->store_kv(pass->backend, pass->layer, model->qkv);
+    pass->ops->store_kv(pass->backend, pass->layer, model->qkv, norms);
     mark(pass, TRACE_ATTENTION,
          pass->context_tokens * token_bytes + 2 * bytes_of(pass, model->attended),
          4 * pass->attended_pairs * model->attended.width);
@@ -187,7 +187,7 @@ static void run_layer(const struct pass *pass, const struct layer_weights *weigh
     add_norm(pass, TRACE_ATTENTION_NORM, &weights->attention_norm,
              pass->layer > 0 ? &model->delta : NULL);
     linear(pass, TRACE_QKV_PROJECTION, &weights->qkv, model->normed, model->qkv);
-    attend(pass);
+    attend(pass, &weights->head_norms);
     linear(pass, TRACE_OUTPUT_PROJECTION, &weights->attention_output, model->attended,
            model->delta);
     all_reduce(pass, model->delta);
@@ -224,14 +224,21 @@ static void run_head(const struct pass *pass, const struct plan *plan, int32_t f
     }
 }
 
+/* Of a query and a key that it sees, for the queries before `position`. */
+static int64_t pairs_before(int64_t position, int64_t window) {
+    int64_t growing = min_i64(position, window);
+    return growing * (growing + 1) / 2 + (position - growing) * window;
+}
+
 void model_forward(struct model *model, const struct plan *plan) {
     struct pass pass = {model, model->backend, model->backend->ops, .layer = NO_LAYER,
                         .rows = plan->row_count};
     for (int32_t index = 0; index < plan->chunk_count; index++) {
         const struct plan_chunk *chunk = &plan_chunks(plan)[index];
         int64_t end = chunk->position + chunk->row_count;
-        pass.context_tokens += end;
-        pass.attended_pairs += chunk->row_count * (chunk->position + 1 + end) / 2;
+        int64_t window = model->shape.window ? model->shape.window : end;
+        pass.context_tokens += min_i64(end, chunk->row_count + window - 1);
+        pass.attended_pairs += pairs_before(end, window) - pairs_before(chunk->position, window);
     }
 
     embed(&pass);

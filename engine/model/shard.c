@@ -78,6 +78,7 @@ struct shard shard_of(const struct model_config *config, int32_t rank, int32_t r
         .head_count = heads.count,
         .kv_head_count = kv_heads.count,
         .head_size = config->head_size,
+        .window = config->window,
         .max_width = max_i64(config->hidden_size,
                              max_i64(shard.axes[AXIS_QUERY].count, shard.axes[AXIS_MLP].count)),
         .vocab_size = config->vocab_size,

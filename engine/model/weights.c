@@ -16,6 +16,8 @@ enum role {
     ROLE_QUERY,
     ROLE_KEY,
     ROLE_VALUE,
+    ROLE_QUERY_NORM,
+    ROLE_KEY_NORM,
     ROLE_ATTENTION_OUTPUT,
     ROLE_MLP_NORM,
     ROLE_GATE,
@@ -61,6 +63,8 @@ static const struct naming {
                               [ROLE_QUERY] = "self_attn.q_proj",
                               [ROLE_KEY] = "self_attn.k_proj",
                               [ROLE_VALUE] = "self_attn.v_proj",
+                              [ROLE_QUERY_NORM] = "self_attn.q_norm",
+                              [ROLE_KEY_NORM] = "self_attn.k_norm",
                               [ROLE_ATTENTION_OUTPUT] = "self_attn.o_proj",
                               [ROLE_MLP_NORM] = "post_attention_layernorm",
                               [ROLE_GATE] = "mlp.gate_proj",
@@ -140,8 +144,7 @@ static bool find_tensor(const struct loader *loader, enum role role, const char 
 }
 
 static bool load_vector(const struct loader *loader, enum role role, const char *suffix,
-                        const float **vector) {
-    int32_t count = loader->config->hidden_size;
+                        int32_t count, const float **vector) {
     struct tensor tensor;
     if (!find_tensor(loader, role, suffix, count, 0, &tensor)) {
         return false;
@@ -161,8 +164,16 @@ static bool load_vector(const struct loader *loader, enum role role, const char 
 
 static bool load_norm(const struct loader *loader, enum role role, struct norm *norm) {
     *norm = (struct norm){.kind = loader->config->norm, .epsilon = loader->config->norm_epsilon};
-    return load_vector(loader, role, "weight", &norm->scale) &&
-           (norm->kind == NORM_RMS || load_vector(loader, role, "bias", &norm->shift));
+    int32_t size = loader->config->hidden_size;
+    return load_vector(loader, role, "weight", size, &norm->scale) &&
+           (norm->kind == NORM_RMS || load_vector(loader, role, "bias", size, &norm->shift));
+}
+
+static bool load_head_norms(const struct loader *loader, struct head_norms *norms) {
+    norms->epsilon = loader->config->norm_epsilon;
+    int32_t size = loader->config->head_size;
+    return load_vector(loader, ROLE_QUERY_NORM, "weight", size, &norms->query_scale) &&
+           load_vector(loader, ROLE_KEY_NORM, "weight", size, &norms->key_scale);
 }
 
 static bool find_stack(const struct loader *loader, enum role first, enum role last, bool biased,
@@ -260,9 +271,10 @@ static bool load_layer(const struct loader *loader, struct layer_weights *layer)
     const struct model_config *config = loader->config;
     enum role first_up = config->activation == ACTIVATION_GATED_SILU ? ROLE_GATE : ROLE_UP;
     return load_norm(loader, ROLE_ATTENTION_NORM, &layer->attention_norm) &&
-           load_matrix(loader, ROLE_QUERY, ROLE_VALUE, config->attention_bias, ACTIVATION_NONE,
+           load_matrix(loader, ROLE_QUERY, ROLE_VALUE, config->qkv_bias, ACTIVATION_NONE,
                        &layer->qkv) &&
-           load_plain(loader, ROLE_ATTENTION_OUTPUT, config->attention_bias,
+           (!config->head_norms || load_head_norms(loader, &layer->head_norms)) &&
+           load_plain(loader, ROLE_ATTENTION_OUTPUT, config->attention_output_bias,
                       &layer->attention_output) &&
            load_norm(loader, ROLE_MLP_NORM, &layer->mlp_norm) &&
            load_matrix(loader, first_up, ROLE_UP, config->mlp_bias, config->activation,

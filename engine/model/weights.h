@@ -6,6 +6,7 @@
 struct layer_weights {
     struct norm attention_norm;
     struct matrix qkv;
+    struct head_norms head_norms;
     struct matrix attention_output;
     struct norm mlp_norm;
     struct matrix up; /* with the gate, where there is one */

@@ -13,18 +13,24 @@ enum {
 
 /* A rotated key that lies near the middle between two bfloat16 values may round either way. */
 static const double ROTATED_TOLERANCE = 5e-4;
+static const float HEAD_NORM_EPSILON = 0.125f; /* large enough to be missed */
 
 static const struct attention_case {
     int32_t heads, kv_heads, head_size, block_size;
     bool rotates;
     int32_t chunks[STEPS][SEQUENCES];
+    int32_t window;
+    bool head_norms;
 } CASES[] = {
-    {3, 1, 64, 16, true, {{1, 17, 40}, {1, 1, 9}, {30, 1, 1}, {1, 1, 1}}},
-    {2, 2, 64, 32, false, {{33, 0, 15}, {1, 64, 1}, {1, 1, 1}}},
-    {8, 2, 128, 64, true, {{20, 3, 0}, {1, 1, 5}}},
-    {5, 1, 64, 16, true, {{190, 2, 0}, {100, 1, 0}, {1, 1, 1}}},
-    {7, 1, 24, 48, true, {{50, 7, 1}, {1, 1, 1}}},
-    {1, 1, 2, 16, false, {{18, 1, 0}, {1, 1, 0}}},
+    {3, 1, 64, 16, true, {{1, 17, 40}, {1, 1, 9}, {30, 1, 1}, {1, 1, 1}}, 0, false},
+    {2, 2, 64, 32, false, {{33, 0, 15}, {1, 64, 1}, {1, 1, 1}}, 0, false},
+    {8, 2, 128, 64, true, {{20, 3, 0}, {1, 1, 5}}, 0, true},
+    {5, 1, 64, 16, true, {{190, 2, 0}, {100, 1, 0}, {1, 1, 1}}, 0, false},
+    {7, 1, 24, 48, true, {{50, 7, 1}, {1, 1, 1}}, 0, true},
+    {1, 1, 2, 16, false, {{18, 1, 0}, {1, 1, 0}}, 0, false},
+    {2, 1, 64, 16, true, {{150, 36, 3}, {1, 1, 40}, {70, 1, 1}, {1, 1, 1}}, 37, true},
+    {1, 1, 128, 32, true, {{63, 100, 1}, {1, 60, 1}, {1, 1, 1}}, 32, false},
+    {1, 1, 64, 16, false, {{40, 2, 0}, {1, 1, 0}}, 1, false},
 };
 
 struct bench {
@@ -32,6 +38,8 @@ struct bench {
     struct rig *rig;
     int32_t width; /* of a row of qkv */
     float frequencies[MAX_HEAD_SIZE / 2];
+    float norm_scales[2][MAX_HEAD_SIZE]; /* of queries, and of keys */
+    struct head_norms norms;
     struct rig_buffer *qkv;
     struct rig_buffer *output;
 };
@@ -41,14 +49,27 @@ static float input_at(int32_t sequence, int32_t position, int32_t column) {
     return bf16_to_float(bf16_from_float(2 * value));
 }
 
-static double rotated_at(const struct bench *bench, int32_t sequence, int32_t position,
-                         int32_t head, int32_t element) {
-    int32_t half = bench->c->head_size / 2;
-    int32_t first = head * 2 * half + element % half;
-    double angle = bench->c->rotates ? (float)position * bench->frequencies[element % half] : 0;
-    double x = input_at(sequence, position, first);
-    double y = input_at(sequence, position, first + half);
-    return element < half ? x * cos(angle) - y * sin(angle) : y * cos(angle) + x * sin(angle);
+/* A query head or a key head, normalised and rotated. */
+static void prepare_head(const struct bench *bench, int32_t sequence, int32_t position,
+                         int32_t head, double values[MAX_HEAD_SIZE]) {
+    const struct attention_case *c = bench->c;
+    double squares = 0;
+    for (int32_t element = 0; element < c->head_size; element++) {
+        values[element] = input_at(sequence, position, head * c->head_size + element);
+        squares += values[element] * values[element];
+    }
+    for (int32_t element = 0; c->head_norms && element < c->head_size; element++) {
+        values[element] *= bench->norm_scales[head >= c->heads][element] /
+                           sqrt(squares / c->head_size + HEAD_NORM_EPSILON);
+    }
+    int32_t half = c->head_size / 2;
+    for (int32_t pair = 0; c->rotates && pair < half; pair++) {
+        double angle = (float)position * bench->frequencies[pair];
+        double x = values[pair];
+        double y = values[half + pair];
+        values[pair] = x * cos(angle) - y * sin(angle);
+        values[half + pair] = y * cos(angle) + x * sin(angle);
+    }
 }
 
 /* [position][head_size], as the cache holds them. */
@@ -57,9 +78,12 @@ static float *stored_keys(const struct bench *bench, int32_t sequence, int32_t k
     int32_t size = bench->c->head_size;
     float *keys = calloc(length, size * sizeof *keys);
     REQUIRE(keys, "out of memory");
-    for (int32_t index = 0; index < length * size; index++) {
-        keys[index] = bf16_to_float(bf16_from_float(
-            rotated_at(bench, sequence, index / size, bench->c->heads + kv_head, index % size)));
+    for (int32_t position = 0; position < length; position++) {
+        double key[MAX_HEAD_SIZE] = {0};
+        prepare_head(bench, sequence, position, bench->c->heads + kv_head, key);
+        for (int32_t element = 0; element < size; element++) {
+            keys[position * size + element] = bf16_to_float(bf16_from_float(key[element]));
+        }
     }
     return keys;
 }
@@ -72,10 +96,9 @@ static void check_head(const struct bench *bench, int32_t sequence, int32_t posi
     double query[MAX_HEAD_SIZE] = {0};
     double sums[MAX_HEAD_SIZE] = {0};
     double total = 0;
-    for (int32_t element = 0; element < c->head_size; element++) {
-        query[element] = rotated_at(bench, sequence, position, head, element);
-    }
-    for (int32_t seen = 0; seen <= position; seen++) {
+    prepare_head(bench, sequence, position, head, query);
+    int32_t oldest = c->window ? max_i64(position + 1 - c->window, 0) : 0;
+    for (int32_t seen = oldest; seen <= position; seen++) {
         double score = 0;
         for (int32_t element = 0; element < c->head_size; element++) {
             score += query[element] * keys[seen * c->head_size + element];
@@ -95,7 +118,7 @@ static void check_head(const struct bench *bench, int32_t sequence, int32_t posi
 static void run_step(const struct bench *bench) {
     struct rig *rig = bench->rig;
     rig_begin(rig);
-    rig->ops->store_kv(rig->backend, LAYER, bench->qkv->device);
+    rig->ops->store_kv(rig->backend, LAYER, bench->qkv->device, &bench->norms);
     rig->ops->attention(rig->backend, LAYER, bench->qkv->device, bench->output->device);
     rig_finish(rig);
 }
@@ -165,6 +188,18 @@ static void check_case(struct bench *bench) {
     }
 }
 
+static const float *load_scale(struct bench *bench, int32_t which) {
+    struct rig *rig = bench->rig;
+    float *values = bench->norm_scales[which];
+    for (int32_t element = 0; element < bench->c->head_size; element++) {
+        values[element] = 1 + input_at(SEQUENCES, which, element) / 4;
+    }
+    const float *scale =
+        rig->ops->load_vector(rig->backend, values, bench->c->head_size, &rig->error);
+    REQUIRE(scale, "%s", rig->error.message);
+    return scale;
+}
+
 void case_attention(void **state) {
     const struct device_under_test *device = *state;
     for (const struct attention_case *c = CASES; c < CASES + COUNT_OF(CASES); c++) {
@@ -178,10 +213,15 @@ void case_attention(void **state) {
         struct backend_shape shape = {.layer_count = LAYER + 1,
                                       .head_count = c->heads,
                                       .kv_head_count = c->kv_heads,
-                                      .head_size = c->head_size};
+                                      .head_size = c->head_size,
+                                      .window = c->window};
         bench.rig = rig_create(device, shape, c->block_size, c->rotates ? bench.frequencies : NULL);
         bench.qkv = rig_output(bench.rig, RIG_ROWS, bench.width, PRECISION_NATIVE);
         bench.output = rig_output(bench.rig, RIG_ROWS, c->heads * c->head_size, PRECISION_NATIVE);
+        if (c->head_norms) {
+            bench.norms = (struct head_norms){HEAD_NORM_EPSILON, load_scale(&bench, 0),
+                                              load_scale(&bench, 1)};
+        }
         check_case(&bench);
         rig_destroy(bench.rig);
     }

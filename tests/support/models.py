@@ -108,6 +108,56 @@ VARIANTS = {
         },
         "BF16",
     ),
+    # The window is far shorter than the long prompt, and ends in mid-block.
+    "mistral": Variant(
+        LLAMA_DEFAULTS
+        | {
+            "architectures": ["MistralForCausalLM"],
+            "model_type": "mistral",
+            "hidden_size": 128,
+            "intermediate_size": 96,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "sliding_window": 21,
+            "tie_word_embeddings": False,
+        },
+        "BF16",
+        adds_bos=True,
+    ),
+    "qwen2": Variant(
+        LLAMA_DEFAULTS
+        | {
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "hidden_size": 256,
+            "intermediate_size": 96,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "rope_theta": 1000000.0,
+            "use_sliding_window": False,
+            "sliding_window": 8,
+            "max_window_layers": 1,
+            "tie_word_embeddings": True,
+        },
+        "BF16",
+    ),
+    "qwen3": Variant(
+        LLAMA_DEFAULTS
+        | {
+            "architectures": ["Qwen3ForCausalLM"],
+            "model_type": "qwen3",
+            "hidden_size": 96,
+            "intermediate_size": 128,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "rope_theta": 1000000.0,
+            "layer_types": ["full_attention"] * 2,
+            "tie_word_embeddings": False,
+        },
+        "BF16",
+    ),
     "gpt2": Variant(
         {
             "architectures": ["GPT2LMHeadModel"],
@@ -162,14 +212,18 @@ def llama_weights(config: dict) -> Weights:
     head_size = config.get("head_dim", hidden // heads)
     queries, keys = heads * head_size, config.get("num_key_value_heads", heads) * head_size
     attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias = attention_bias or config["model_type"] == "qwen2"
     weights = Weights()
     weights.add_linear("model.embed_tokens", hidden, VOCAB_SIZE, 2.0)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         weights.add_norm(f"{layer}.input_layernorm", hidden)
-        weights.add_linear(f"{layer}.self_attn.q_proj", hidden, queries, 1.5, attention_bias)
-        weights.add_linear(f"{layer}.self_attn.k_proj", hidden, keys, 1.5, attention_bias)
-        weights.add_linear(f"{layer}.self_attn.v_proj", hidden, keys, 1.0, attention_bias)
+        weights.add_linear(f"{layer}.self_attn.q_proj", hidden, queries, 1.5, qkv_bias)
+        weights.add_linear(f"{layer}.self_attn.k_proj", hidden, keys, 1.5, qkv_bias)
+        weights.add_linear(f"{layer}.self_attn.v_proj", hidden, keys, 1.0, qkv_bias)
+        if config["model_type"] == "qwen3":
+            weights.add(f"{layer}.self_attn.q_norm.weight", (head_size,), 0.3, mean=1.5)
+            weights.add_norm(f"{layer}.self_attn.k_norm", head_size)
         weights.add_linear(f"{layer}.self_attn.o_proj", queries, hidden, 0.5, attention_bias)
         weights.add_norm(f"{layer}.post_attention_layernorm", hidden)
         weights.add_linear(f"{layer}.mlp.gate_proj", hidden, intermediate, 1.0, mlp_bias)
@@ -204,7 +258,7 @@ def gpt2_weights(config: dict) -> Weights:
 
 def make_weights(name: str) -> Weights:
     config = VARIANTS[name].config
-    return {"llama": llama_weights, "gpt2": gpt2_weights}[config["model_type"]](config)
+    return gpt2_weights(config) if config["model_type"] == "gpt2" else llama_weights(config)
 
 
 def tensor_bytes(values: np.ndarray, dtype: str) -> bytes:

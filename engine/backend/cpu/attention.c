@@ -21,6 +21,7 @@ struct attention_job {
     int32_t layer;
     struct activations qkv;
     struct activations output;
+    const struct head_norms *norms;
 };
 
 static int32_t group_size(const struct cpu *cpu) {
@@ -125,6 +126,16 @@ static void rotate(float *restrict first, float *restrict second, const float *c
     }
 }
 
+/* Without an addend, the kernel may work in place. */
+static void normalise_heads(const struct attention_job *job, float *heads, int32_t count,
+                            const float *scale) {
+    struct row_norm norm = {
+        .width = job->cpu->options.shape.head_size, .epsilon = job->norms->epsilon, .scale = scale};
+    for (int32_t index = 0; index < count; index++, heads += norm.width) {
+        job->cpu->kernels->add_norm(&norm, heads, NULL, heads);
+    }
+}
+
 static void store_row(const void *argument, int32_t row) {
     const struct attention_job *job = argument;
     const struct cpu *cpu = job->cpu;
@@ -133,6 +144,10 @@ static void store_row(const void *argument, int32_t row) {
     float *queries = row_of(job->qkv, row);
     float *keys = queries + shape->head_count * size;
     float *values = keys + shape->kv_head_count * size;
+    if (job->norms->query_scale) {
+        normalise_heads(job, queries, shape->head_count, job->norms->query_scale);
+        normalise_heads(job, keys, shape->kv_head_count, job->norms->key_scale);
+    }
     const float *cosines = cpu->rotations + row * size;
     for (float *head = queries; cpu->rope_frequencies && head < values; head += size) {
         rotate(head, head + size / 2, cosines, cosines + size / 2, size / 2);
@@ -144,10 +159,24 @@ static void store_row(const void *argument, int32_t row) {
     }
 }
 
-void cpu_store_kv(struct backend *backend, int32_t layer, struct activations qkv) {
+void cpu_store_kv(struct backend *backend, int32_t layer, struct activations qkv,
+                  const struct head_norms *norms) {
     struct cpu *cpu = cpu_of(backend);
-    struct attention_job job = {.cpu = cpu, .layer = layer, .qkv = qkv};
+    struct attention_job job = {.cpu = cpu, .layer = layer, .qkv = qkv, .norms = norms};
     cpu_for_rows(cpu, store_row, &job, cpu->plan->row_count);
+}
+
+static int32_t oldest_seen(const struct cpu *cpu, int32_t position) {
+    int32_t window = cpu->options.shape.window;
+    return window ? max_i64(position + 1 - window, 0) : 0;
+}
+
+/* Drops the blocks that lie before every window from `position` on, and returns how many tokens
+ * that is. They would add only zeros, and the rest keep their lanes, so no result changes. */
+static int32_t skip_blocks(const struct cpu *cpu, int32_t position, struct kv_head *head) {
+    int32_t count = oldest_seen(cpu, position) / cpu->options.limits.block_size;
+    head->blocks += count;
+    return count * cpu->options.limits.block_size;
 }
 
 static void attend_task(const void *argument, int32_t index, int32_t thread) {
@@ -159,13 +188,15 @@ static void attend_task(const void *argument, int32_t index, int32_t thread) {
     float *scores =
         cpu->scores + thread * attention_scratch_floats(cpu->options.limits.max_model_len);
     int32_t group = group_size(cpu);
+    int32_t skipped = skip_blocks(cpu, chunk->position + task->first_query / group, &head);
     int32_t end = min_i64(task->first_query + TASK_QUERIES, chunk->row_count * group);
     for (int32_t first = task->first_query; first < end; first += TILE_ROWS) {
         struct attention_tile tile = {.rows = min_i64(TILE_ROWS, end - first)};
         for (int32_t row = 0; row < tile.rows; row++) {
             int32_t token = (first + row) / group;
             int32_t column = (task->kv_head * group + (first + row) % group) * head.head_size;
-            tile.positions[row] = chunk->position + token;
+            tile.positions[row] = chunk->position + token - skipped;
+            tile.oldest[row] = oldest_seen(cpu, chunk->position + token) - skipped;
             tile.queries[row] = row_of(job->qkv, chunk->first_row + token) + column;
             tile.outputs[row] = row_of(job->output, chunk->first_row + token) + column;
         }
@@ -176,6 +207,6 @@ static void attend_task(const void *argument, int32_t index, int32_t thread) {
 void cpu_attention(struct backend *backend, int32_t layer, struct activations qkv,
                    struct activations output) {
     struct cpu *cpu = cpu_of(backend);
-    struct attention_job job = {cpu, layer, qkv, output};
+    struct attention_job job = {.cpu = cpu, .layer = layer, .qkv = qkv, .output = output};
     pool_run(cpu->pool, attend_task, &job, cpu->attention_task_count);
 }

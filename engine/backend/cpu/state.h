@@ -79,7 +79,8 @@ MUST_CHECK bool attention_create(struct cpu *cpu, struct error *error);
 void attention_begin_step(struct cpu *cpu);
 bool cpu_allocate_kv(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
                      struct error *error);
-void cpu_store_kv(struct backend *backend, int32_t layer, struct activations qkv);
+void cpu_store_kv(struct backend *backend, int32_t layer, struct activations qkv,
+                  const struct head_norms *norms);
 void cpu_attention(struct backend *backend, int32_t layer, struct activations qkv,
                    struct activations output);
 

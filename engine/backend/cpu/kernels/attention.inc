@@ -156,6 +156,9 @@ static void attend(const struct kv_head *head, const struct attention_tile *tile
     float scale = 1 / sqrtf(head->head_size);
     for (int32_t row = 0; row < tile->rows; row++) {
         float *own = scores + row * pass.stride;
+        for (int32_t token = 0; token < tile->oldest[row]; token++) {
+            own[token] = -INFINITY;
+        }
         for (int32_t token = tile->positions[row] + 1; token < padded; token++) {
             own[token] = -INFINITY;
         }

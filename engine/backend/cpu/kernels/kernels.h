@@ -48,6 +48,7 @@ struct kv_head {
 struct attention_tile {
     int32_t rows;
     int32_t positions[TILE_ROWS];
+    int32_t oldest[TILE_ROWS]; /* the first position that each sees */
     const float *queries[TILE_ROWS];
     float *outputs[TILE_ROWS];
 };
