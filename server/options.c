@@ -25,6 +25,12 @@ static const struct flag http_flags[] = {
     {"max-waiting-requests", SERVE(max_waiting_requests), .type = FLAG_INT32,
      .default_text = "4096", .minimum = 1,
      .help = "While this many sequences wait to run, new requests get 429."},
+    {"client-timeout", SERVE(client_timeout_s), .type = FLAG_INT32, .default_text = "120",
+     .minimum = 1, .maximum = 1e6, .value_name = "SECONDS",
+     .help = "How long a client may take to send a request, or to read on in a reply."},
+    {"shutdown-timeout", SERVE(shutdown_timeout_s), .type = FLAG_DOUBLE, .default_text = "20",
+     .maximum = 1e6, .value_name = "SECONDS",
+     .help = "How long accepted requests may go on after SIGTERM or Ctrl-C."},
     {0},
 };
 

@@ -34,6 +34,8 @@ struct serve_options {
     struct flag_words api_keys;
     struct flag_words allowed_origins;
     int32_t max_waiting_requests;
+    int32_t client_timeout_s;
+    double shutdown_timeout_s;
     struct profiler_options profiler;
 };
 

@@ -2,6 +2,7 @@
  * and its socket takes a lock. */
 #include "server/serve.h"
 
+#include "engine/base/clock.h"
 #include "engine/base/file.h"
 #include "engine/base/log.h"
 #include "server/api/api.h"
@@ -15,6 +16,14 @@
 #include <string.h>
 #include <unistd.h>
 
+static const int64_t LAST_REPLIES_NS = 1 * NS_PER_S;
+
+enum stage {
+    STAGE_SERVING,
+    STAGE_DRAINING,
+    STAGE_CLOSED /* only a profile may be left to finish */
+};
+
 struct server {
     struct serve_options options;
     struct http_listener listener;
@@ -22,7 +31,8 @@ struct server {
     struct served_model model;
     struct api *api;
     struct http_server *http;
-    bool is_closing;
+    enum stage stage;
+    int64_t drain_deadline_ns; /* NO_DEADLINE in the other stages */
 };
 
 static void print_curl(struct buffer *lines, const struct server *server, const char *path,
@@ -94,19 +104,37 @@ static bool start(struct server *server, struct error *error) {
     }
     server->api = api_create(&server->model, options, error);
     if (server->api) {
-        server->http = http_create(server->listener.socket, api_handle, server->api, error);
+        server->http = http_create(server->listener.socket, options->client_timeout_s, api_handle,
+                                   server->api, error);
     }
     return server->http != NULL;
 }
 
+static bool is_profiling(const struct server *server) {
+    return profiler_state(api_profiler(server->api)) != PROFILER_IDLE;
+}
+
+/* Each signal gives up on one more thing: new requests, accepted ones, the profile. */
 static bool on_signal(struct server *server, struct error *error) {
-    if (server->is_closing) {
+    if (server->stage == STAGE_CLOSED) {
         return FAIL(error, "interrupted again: the profile was left unfinished");
     }
-    bool is_profiling = profiler_state(api_profiler(server->api)) != PROFILER_IDLE;
-    log_info("Shutting down%s", is_profiling ? " once the profile is written" : "");
-    server->is_closing = true;
-    api_close(server->api);
+    server->drain_deadline_ns = clock_now_ns();
+    if (server->stage == STAGE_SERVING) {
+        double timeout_s = server->options.shutdown_timeout_s;
+        int32_t open = http_busy_count(server->http);
+        if (open > 0 && timeout_s > 0) {
+            log_info("Shutting down; open requests (%d) have %g s, or until a second signal", open,
+                     timeout_s);
+        } else {
+            log_info("Shutting down%s", is_profiling(server) ? " once the profile is written" : "");
+        }
+        server->stage = STAGE_DRAINING;
+        server->drain_deadline_ns += (int64_t)(timeout_s * NS_PER_S);
+        http_stop_listening(server->http);
+        file_close(&server->listener.socket);
+        api_drain(server->api);
+    }
     return true;
 }
 
@@ -127,7 +155,9 @@ static bool run_once(struct server *server, struct error *error) {
         [SIGNALS] = {.fd = server->signals, .events = POLLIN},
         [HTTP] = {.fd = http_fd(server->http), .events = POLLIN},
     };
-    int ready = TEMP_FAILURE_RETRY(poll(sources, SOURCE_COUNT, http_timeout_ms(server->http)));
+    int timeout_ms =
+        min_i64(http_timeout_ms(server->http), clock_timeout_ms(server->drain_deadline_ns));
+    int ready = TEMP_FAILURE_RETRY(poll(sources, SOURCE_COUNT, timeout_ms));
     if (ready < 0) {
         return FAIL_ERRNO(error, "cannot wait for events");
     }
@@ -146,21 +176,35 @@ static bool run_once(struct server *server, struct error *error) {
     return !sources[SIGNALS].revents || !signals_take(server->signals) || on_signal(server, error);
 }
 
+static void send_last_replies(struct server *server) {
+    int64_t deadline_ns = clock_now_ns() + LAST_REPLIES_NS;
+    while (http_busy_count(server->http) > 0 && clock_now_ns() < deadline_ns) {
+        poll(&(struct pollfd){.fd = http_fd(server->http), .events = POLLIN}, 1,
+             min_i64(http_timeout_ms(server->http), clock_timeout_ms(deadline_ns)));
+        http_run(server->http);
+    }
+}
+
 static bool run(struct server *server, struct error *error) {
     bool ok = true;
-    while (ok &&
-           !(server->is_closing && profiler_state(api_profiler(server->api)) == PROFILER_IDLE)) {
+    while (ok && (server->stage != STAGE_CLOSED || is_profiling(server))) {
         ok = run_once(server, error);
+        if (ok && server->stage == STAGE_DRAINING &&
+            (http_busy_count(server->http) == 0 || clock_now_ns() >= server->drain_deadline_ns)) {
+            server->stage = STAGE_CLOSED;
+            server->drain_deadline_ns = NO_DEADLINE;
+            api_close(server->api);
+        }
     }
     if (!ok) {
         api_fail(server->api, error->message);
     }
-    http_run(server->http); /* sends the last replies */
+    send_last_replies(server);
     return ok;
 }
 
 int serve_main(int argc, char **argv) {
-    struct server server = {.listener.socket = -1, .signals = -1};
+    struct server server = {.listener.socket = -1, .signals = -1, .drain_deadline_ns = NO_DEADLINE};
     int exit_status;
     if (!serve_options_read(argc, argv, &server.options, &exit_status)) {
         return exit_status;

@@ -1,11 +1,13 @@
 #pragma once
 
-#include <stdint.h>
+#include "engine/base/macros.h"
+
 #include <time.h>
 
 #define NS_PER_US INT64_C(1000)
 #define NS_PER_MS INT64_C(1000000)
 #define NS_PER_S INT64_C(1000000000)
+#define NO_DEADLINE INT64_MAX
 
 static inline int64_t clock_read_ns(clockid_t clock) {
     struct timespec now;
@@ -21,6 +23,12 @@ static inline int64_t clock_now_ns(void) {
 /* Since the epoch; for names and dates only. */
 static inline int64_t clock_wall_ns(void) {
     return clock_read_ns(CLOCK_REALTIME);
+}
+
+/* The time left until `deadline_ns` as poll takes it, but an hour at most. */
+static inline int clock_timeout_ms(int64_t deadline_ns) {
+    int64_t left_ns = min_i64(max_i64(deadline_ns - clock_now_ns(), 0), 3600 * NS_PER_S);
+    return (int)divide_up(left_ns, NS_PER_MS);
 }
 
 static inline struct timespec clock_timespec(int64_t ns) {

@@ -4,12 +4,10 @@
  * Zeroed memory is a counter at 0. Values wrap. */
 #pragma once
 
-#include "engine/base/macros.h"
+#include "engine/base/clock.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
-
-#define NO_DEADLINE INT64_MAX
 
 struct counter {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint32_t value;

@@ -66,8 +66,13 @@ static void end_calls(struct api *api, unsigned status, const char *reason, bool
     }
 }
 
+void api_drain(struct api *api) {
+    api->is_draining = true;
+    profiler_stop(api->profiler);
+}
+
 void api_close(struct api *api) {
-    end_calls(api, 503, "the server is shutting down", true);
+    end_calls(api, 503, "the server shut down before this request was done", true);
     profiler_stop(api->profiler);
 }
 

@@ -22,6 +22,9 @@ void api_poll(struct api *api);
 /* The HTTP server's handler; its context is the API. */
 void api_handle(void *context, struct http_exchange *exchange);
 
+/* Refuses new work with a 503, lets accepted work go on, and stops a recording. */
+void api_drain(struct api *api);
+
 /* Ends every open generation with a 503, as it will all later ones, and stops a recording. Those
  * who wait for the profile get it once the profiler is idle. */
 void api_close(struct api *api);

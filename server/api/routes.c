@@ -77,6 +77,10 @@ static void handle(struct api *api, struct http_exchange *exchange, const struct
                         HTTP_MAX_BODY_BYTES >> 20);
     } else if (request->fault == HTTP_BODY_NO_ROOM) {
         api_reply_error(exchange, 429, "too many large bodies are arriving; try again soon");
+    } else if (request->is_surplus && !(route->traits & ROUTE_OPEN)) {
+        api_reply_error(exchange, 429, "too many connections are busy; try again soon");
+    } else if (needs_engine && api->is_draining) {
+        api_reply_error(exchange, 503, "the server is shutting down");
     } else if (needs_engine && api->closed_status) {
         api_reply_error(exchange, api->closed_status, "%s", api->closed_reason.message);
     } else if (needs_engine && api->model->max_sequence_tokens == 0) {

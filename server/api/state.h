@@ -13,6 +13,7 @@ struct api {
     LIST_HEAD(, call) calls; /* all that are back from the intake and not yet answered */
     int32_t max_waiting;
     int64_t created_s;
+    bool is_draining;
     unsigned closed_status; /* 0 while the API is open */
     struct error closed_reason;
 };

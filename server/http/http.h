@@ -27,6 +27,7 @@ struct http_request {
     char id[HTTP_MAX_ID_BYTES + 1]; /* the reply's X-Request-Id: the client's, if it is plain */
     struct buffer body;             /* the handler may move it out; else it is freed on return */
     enum http_body_fault fault;
+    bool is_surplus; /* connections are running out: answer it at once, and briefly */
 };
 
 struct http_head {
@@ -39,16 +40,23 @@ struct http_exchange;
 
 typedef void http_handler(void *context, struct http_exchange *exchange);
 
-/* Listens on a duplicate of `socket`. */
-MUST_CHECK struct http_server *http_create(int socket, http_handler *handler, void *context,
-                                           struct error *error);
+/* Listens on a duplicate of `socket`. A client has `timeout_s` for a request's head, for each 32
+ * KiB of its body, and to take more of a reply. */
+MUST_CHECK struct http_server *http_create(int socket, int32_t timeout_s, http_handler *handler,
+                                           void *context, struct error *error);
 
 /* Exchanges that are still the handler's count as hung up. Takes NULL. */
 void http_destroy(struct http_server *server);
 
+/* Closes the duplicate. Open connections go on. */
+void http_stop_listening(struct http_server *server);
+
+/* The requests that have arrived whole, and whose replies have not all been sent. */
+int32_t http_busy_count(const struct http_server *server);
+
 int http_fd(const struct http_server *server);
 
-/* As poll takes it: -1 where nothing is due. */
+/* As poll takes it. */
 int http_timeout_ms(const struct http_server *server);
 
 /* Accepts, reads and writes what it can without blocking, for a few milliseconds at most. */

@@ -1,0 +1,98 @@
+#include "server/http/connections.h"
+
+#include "engine/base/clock.h"
+
+#include <stdlib.h>
+#include <sys/socket.h>
+
+/* The time that a client has while nearly all connections are taken. */
+static const int64_t CROWDED_TIMEOUT_NS = 500 * NS_PER_MS;
+
+enum connection_state {
+    CONNECTION_OWING,
+    CONNECTION_BUSY,
+    CONNECTION_CUT
+};
+
+struct connection {
+    TAILQ_ENTRY(connection) link;
+    enum connection_state state;
+    int socket;
+    int64_t owing_since_ns;
+};
+
+void connections_init(struct connections *connections, int32_t limit, int64_t timeout_ns) {
+    *connections = (struct connections){.limit = limit, .timeout_ns = timeout_ns};
+    TAILQ_INIT(&connections->owing);
+}
+
+static void enter(struct connections *connections, struct connection *connection,
+                  enum connection_state state) {
+    connection->state = state;
+    connections->busy_count += state == CONNECTION_BUSY;
+    connections->open_count -= state == CONNECTION_CUT;
+    if (state == CONNECTION_OWING) {
+        connection->owing_since_ns = clock_now_ns();
+        TAILQ_INSERT_TAIL(&connections->owing, connection, link);
+    }
+}
+
+static void change(struct connections *connections, struct connection *connection,
+                   enum connection_state state) {
+    if (!connection || connection->state == CONNECTION_CUT) {
+        return;
+    }
+    connections->busy_count -= connection->state == CONNECTION_BUSY;
+    if (connection->state == CONNECTION_OWING) {
+        TAILQ_REMOVE(&connections->owing, connection, link);
+    }
+    enter(connections, connection, state);
+}
+
+struct connection *connections_add(struct connections *connections, int socket) {
+    struct connection *connection = malloc(sizeof *connection);
+    if (!connection) {
+        shutdown(socket, SHUT_RDWR);
+        return NULL;
+    }
+    connection->socket = socket;
+    connections->open_count++;
+    enter(connections, connection, CONNECTION_OWING);
+    return connection;
+}
+
+void connections_remove(struct connections *connections, struct connection *connection) {
+    change(connections, connection, CONNECTION_CUT);
+    free(connection);
+}
+
+void connections_renew(struct connections *connections, struct connection *connection) {
+    change(connections, connection, CONNECTION_OWING);
+}
+
+void connections_set_busy(struct connections *connections, struct connection *connection) {
+    change(connections, connection, CONNECTION_BUSY);
+}
+
+bool connections_are_scarce(const struct connections *connections) {
+    return connections->busy_count > connections->limit * 3 / 4;
+}
+
+int64_t connections_deadline_ns(const struct connections *connections) {
+    const struct connection *oldest = TAILQ_FIRST(&connections->owing);
+    if (!oldest) {
+        return NO_DEADLINE;
+    }
+    bool is_crowded = connections->open_count > connections->limit * 7 / 8;
+    return oldest->owing_since_ns +
+           min_i64(connections->timeout_ns, is_crowded ? CROWDED_TIMEOUT_NS : NO_DEADLINE);
+}
+
+void connections_sweep(struct connections *connections) {
+    int64_t now_ns = clock_now_ns();
+    while (connections_deadline_ns(connections) <= now_ns) {
+        struct connection *oldest = TAILQ_FIRST(&connections->owing);
+        shutdown(oldest->socket, SHUT_RDWR);
+        change(connections, oldest, CONNECTION_CUT);
+    }
+}

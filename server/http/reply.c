@@ -1,0 +1,106 @@
+/* Replies: whole, from a file, or as a stream. */
+#include "engine/base/file.h"
+#include "server/http/state.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+enum {
+    STREAM_BLOCK_BYTES = 1024 /* used only for HTTP/1.0, which has no chunks */
+};
+
+void http_add_header(struct http_exchange *exchange, const char *name, const char *value) {
+    if (exchange->header_count == COUNT_OF(exchange->headers)) {
+        exchange->broken = true;
+    } else if (value && *value) {
+        exchange->headers[exchange->header_count][0] = name;
+        exchange->headers[exchange->header_count++][1] = value;
+    }
+}
+
+static void respond(struct http_exchange *exchange, const struct http_head *head,
+                    struct MHD_Response *response) {
+    http_add_header(exchange, "X-Request-Id", exchange->request.id);
+    http_add_header(exchange, MHD_HTTP_HEADER_CONTENT_TYPE, head->content_type);
+    for (int i = 0; response && i < exchange->header_count; i++) {
+        exchange->broken |=
+            !MHD_add_response_header(response, exchange->headers[i][0], exchange->headers[i][1]);
+    }
+    exchange->broken |= !response;
+    exchange->response = response;
+    exchange->status = head->status;
+    exchange_resume(exchange);
+}
+
+void http_reply(struct http_exchange *exchange, const struct http_head *head, struct buffer *body) {
+    struct MHD_Response *response =
+        body->failed
+            ? NULL
+            : MHD_create_response_from_buffer(body->length, body->data, MHD_RESPMEM_MUST_FREE);
+    if (response) {
+        body->data = NULL;
+    }
+    buffer_free(body);
+    respond(exchange, head, response);
+    exchange_release(exchange);
+}
+
+void http_reply_file(struct http_exchange *exchange, const struct http_head *head, int descriptor) {
+    struct stat status;
+    struct MHD_Response *response = fstat(descriptor, &status) == 0
+                                        ? MHD_create_response_from_fd64(status.st_size, descriptor)
+                                        : NULL;
+    if (!response) {
+        file_close(&descriptor);
+    }
+    respond(exchange, head, response);
+    exchange_release(exchange);
+}
+
+static ssize_t read_stream(void *context, uint64_t position, char *out, size_t room) {
+    (void)position;
+    struct http_exchange *exchange = context;
+    struct stream *stream = &exchange->stream;
+    if (exchange->broken || stream->filling.failed) {
+        return MHD_CONTENT_READER_END_WITH_ERROR;
+    }
+    if (stream->sent == stream->sending.length) {
+        struct buffer drained = stream->sending;
+        buffer_clear(&drained);
+        *stream = (struct stream){.filling = drained, .sending = stream->filling};
+    }
+    size_t length = min_i64(room, stream->sending.length - stream->sent);
+    if (length == 0 && !exchange->held) {
+        return MHD_CONTENT_READER_END_OF_STREAM;
+    }
+    if (length == 0) {
+        exchange_suspend(exchange);
+        return 0;
+    }
+    memcpy(out, stream->sending.data + stream->sent, length);
+    stream->sent += length;
+    return (ssize_t)length;
+}
+
+void http_stream_begin(struct http_exchange *exchange, const struct http_head *head) {
+    respond(exchange, head,
+            MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream,
+                                              exchange, NULL));
+}
+
+size_t http_stream_backlog(const struct http_exchange *exchange) {
+    const struct stream *stream = &exchange->stream;
+    return stream->filled_in_run == exchange->server->run_count ? stream->backlog
+                                                                : stream->filling.length;
+}
+
+struct buffer *http_stream_buffer(struct http_exchange *exchange) {
+    exchange->stream.backlog = http_stream_backlog(exchange);
+    exchange->stream.filled_in_run = exchange->server->run_count;
+    exchange_resume(exchange);
+    return &exchange->stream.filling;
+}
+
+void http_stream_end(struct http_exchange *exchange) {
+    exchange_release(exchange);
+}
