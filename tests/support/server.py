@@ -38,14 +38,14 @@ class Reply:
 class Server:
     """`with Server(model, "-tp", 2) as server`: ready on entry; must exit cleanly on the way out."""
 
-    def __init__(self, model, *flags, env=None, binary=BINARY):
+    def __init__(self, model, *flags, env=None, binary=BINARY, wrapper=()):
         self._folder = tempfile.TemporaryDirectory(prefix="rankscope-test-")
         self.profile_dir = Path(self._folder.name) / "profiles"
         self._log_path = Path(self._folder.name) / "log"
         command = [binary, "serve", model, "--port", 0, "--profile-dir", self.profile_dir, *flags]
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [str(word) for word in command],
+                [str(word) for word in [*wrapper, *command]],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
