@@ -32,8 +32,9 @@ ifneq ($(shell uname -m),x86_64)
 SOURCES := $(filter-out $(KERNELS)/x86_%,$(SOURCES))
 endif
 %/x86_avx2.o %/x86_avx2.ok: FILE_FLAGS := -mavx2 -mfma
-%/x86_avx512.o %/x86_avx512.ok: FILE_FLAGS := -mavx512f
-%/x86_avx512_bf16.o %/x86_avx512_bf16.ok: FILE_FLAGS := -mavx512f -mavx512bf16
+%/x86_avx512.o %/x86_avx512.ok: FILE_FLAGS := -mavx512bw
+%/x86_avx512_vnni.o %/x86_avx512_vnni.ok: FILE_FLAGS := -mavx512vnni
+%/x86_avx512_bf16.o %/x86_avx512_bf16.ok: FILE_FLAGS := -mavx512vnni -mavx512bf16
 
 all: build/rankscope
 
@@ -101,7 +102,7 @@ build/asan/tests/ops/test_cpu: $(OPERATION_CASES:%.c=build/asan/%.o) \
 
 build/asan/emulated/%.o: $(KERNELS)/x86_%.c | build/packages/test
 	@mkdir -p $(@D) && echo 'CC $< (emulated)'
-	@$(CC) $(LANGUAGE) -Wno-psabi -O1 -fsanitize=address -Itests/ops/emulated \
+	@$(CC) $(LANGUAGE) -Wno-psabi -O0 -fsanitize=address -Itests/ops/emulated \
 	    -Dkernels_$*=emulated_$* -MMD -MP -c $< -o $@
 
 test: $(C_TESTS) $(DRIVERS) build/rankscope build/asan/rankscope $(VENV)/installed

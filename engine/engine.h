@@ -40,8 +40,9 @@ struct engine_options {
     bool dummy_weights;
     uint64_t seed; /* of dummy weights */
     enum device_kind device;
-    const char *cpu_isa; /* "auto", "avx512_bf16", "avx512", "avx2" or "portable" */
-    bool enforce_eager;  /* no CUDA graphs */
+    const char *cpu_isa; /* "auto", or a kernel table's name */
+    bool int8_weights;
+    bool enforce_eager; /* no CUDA graphs */
     double gpu_memory_share;
     int32_t rank_count;
     int32_t threads; /* of each rank */

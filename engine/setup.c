@@ -66,6 +66,7 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
         .enforce_eager = options->enforce_eager,
         .gpu_memory_share =
             options->gpu_memory_share > 0 ? options->gpu_memory_share : DEFAULT_GPU_MEMORY_SHARE,
+        .int8_weights = options->int8_weights,
         .dummy_weights = options->dummy_weights,
         .seed = options->seed,
         .rank_count = rank_count,

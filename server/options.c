@@ -53,6 +53,8 @@ static const struct flag model_flags[] = {
      .help = "Where models are cached, instead of Hugging Face's cache."},
     {"dtype", MODEL(dtype), .default_text = "auto", .choices = "auto|bfloat16|half|float16",
      .help = "Weights run as bfloat16; half and float16 give that too, with a warning."},
+    {"quantization", "-q", MODEL(quantization), .choices = "int8",
+     .help = "Quantise the weights at load, and multiply in 8 bits. Only on the CPU."},
     {"load-format", MODEL(load_format), .default_text = "auto", .choices = "auto|safetensors|dummy",
      .help = "dummy makes random weights from config.json alone."},
     {"seed", MODEL(seed), .type = FLAG_INT64,
@@ -66,7 +68,7 @@ static const struct flag rank_flags[] = {
     {"device", MODEL(device), .default_text = "auto", .choices = "auto|cpu|cuda",
      .help = "What the ranks compute on."},
     {"cpu-isa", MODEL(engine.cpu_isa), .default_text = "auto",
-     .choices = "auto|avx512_bf16|avx512|avx2|portable",
+     .choices = "auto|avx512_bf16|avx512_vnni|avx512|avx2|portable",
      .help = "The CPU kernels; auto takes the best that this machine runs."},
     {"tensor-parallel-size", "-tp", MODEL(engine.rank_count), .type = FLAG_INT32,
      .default_text = "1", .minimum = 1, .maximum = MAX_RANKS,
@@ -198,6 +200,7 @@ static bool settle(struct model_options *options) {
     }
     struct engine_options *engine = &options->engine;
     engine->dummy_weights = strcmp(options->load_format, "dummy") == 0;
+    engine->int8_weights = options->quantization != NULL;
     engine->seed = max_i64(options->seed, 0);
     engine->device = device_from_name(options->device);
     engine->queue_depth = options->async_scheduling ? max_i64(2, options->scheduler_steps) : 1;

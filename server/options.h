@@ -16,6 +16,7 @@ struct model_options {
     const char *generation_config;
     const char *download_directory;
     const char *dtype;
+    const char *quantization;
     const char *load_format;
     const char *device;
     int64_t seed; /* or OPTION_UNSET */

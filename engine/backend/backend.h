@@ -35,6 +35,7 @@ struct backend_options {
     const float *rope_frequencies; /* [head_size / 2], or NULL for no rotation */
     int32_t threads;
     const char *cpu_isa;
+    bool int8_weights;       /* only on the CPU */
     double memory_share;     /* of a GPU's, for all that the rank keeps there */
     void *collective_memory; /* shm_comm_bytes(), shared by the ranks */
     int64_t timeout_ns;
@@ -96,8 +97,9 @@ struct embedding {
 
 struct backend {
     const struct backend_ops *ops;
-    const char *device; /* "cpu" or "cuda" */
-    char name[112];     /* for people */
+    const char *device;  /* "cpu" or "cuda" */
+    char name[112];      /* for people */
+    double weight_bytes; /* of one, with its share of the scales */
     int32_t activation_bytes;
     int32_t logit_rows; /* logits are computed, gathered and sampled for this many at a time */
     bool in_graph;      /* the step is being captured or replayed: host time says nothing of it */

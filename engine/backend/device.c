@@ -9,8 +9,11 @@
 #include <libgen.h>
 #include <stdlib.h>
 
-static bool choose_cuda(const struct backend_shape *shape, struct device_choice *choice,
+static bool choose_cuda(const struct backend_options *options, struct device_choice *choice,
                         struct error *error) {
+    if (options->int8_weights) {
+        return FAIL(error, "--quantization int8 runs only on the CPU; leave it out to use a GPU");
+    }
     char program[PATH_MAX];
     char path[PATH_MAX];
     if (!realpath("/proc/self/exe", program)) {
@@ -28,16 +31,16 @@ static bool choose_cuda(const struct backend_shape *shape, struct device_choice 
         return FAIL(error, "%s; put the CUDA libraries on LD_LIBRARY_PATH", dlerror());
     }
     *choice = (struct device_choice){dlsym(module, "cuda_backend_create"), module};
-    return check(shape, error);
+    return check(&options->shape, error);
 }
 
 bool device_choose(enum device_kind wanted, const struct backend_options *options,
                    struct device_choice *choice, struct error *error) {
     if (wanted == DEVICE_CUDA) {
-        return choose_cuda(&options->shape, choice, error) || FAIL_CONTEXT(error, "--device cuda");
+        return choose_cuda(options, choice, error) || FAIL_CONTEXT(error, "--device cuda");
     }
     if (wanted == DEVICE_AUTO && dlopen("libcuda.so.1", RTLD_LAZY)) {
-        if (choose_cuda(&options->shape, choice, error)) {
+        if (choose_cuda(options, choice, error)) {
             return true;
         }
         if (options->rank == 0) {

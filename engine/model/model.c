@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 enum {
-    WEIGHT_BYTES = 2,
     KV_BYTES = 2,
     BEST_WIDTH = sizeof(struct token_logprob) / sizeof(float)
 };
@@ -113,10 +112,14 @@ static int64_t bytes_of(const struct pass *pass, struct activations activations)
     return pass->rows * activations.width * pass->backend->activation_bytes;
 }
 
+static int64_t weight_bytes(const struct pass *pass, int64_t weights) {
+    return (int64_t)((double)weights * pass->backend->weight_bytes);
+}
+
 static void embed(const struct pass *pass) {
     const struct model *model = pass->model;
     int64_t values = pass->rows * model->residual.width;
-    mark(pass, TRACE_EMBED, values * WEIGHT_BYTES + bytes_of(pass, model->residual), 0);
+    mark(pass, TRACE_EMBED, weight_bytes(pass, values) + bytes_of(pass, model->residual), 0);
     pass->ops->embed(pass->backend, &model->weights.tokens, &model->weights.positions,
                      model->residual);
 }
@@ -133,7 +136,7 @@ static void mark_linear(const struct pass *pass, enum trace_kind kind, const str
                         int64_t activation_bytes) {
     int64_t weights = (int64_t)matrix->outputs * matrix->inputs;
     weights *= matrix->activation == ACTIVATION_GATED_SILU ? 2 : 1;
-    mark(pass, kind, weights * WEIGHT_BYTES + activation_bytes, 2 * pass->rows * weights);
+    mark(pass, kind, weight_bytes(pass, weights) + activation_bytes, 2 * pass->rows * weights);
 }
 
 static void linear(const struct pass *pass, enum trace_kind kind, const struct matrix *matrix,

@@ -24,6 +24,7 @@ struct link_setup {
     double gpu_memory_share;
     char model_directory[PATH_MAX];
     char cpu_isa[32];
+    bool int8_weights;
     bool dummy_weights;
     uint64_t seed;
     int32_t rank_count;

@@ -109,6 +109,7 @@ static bool load(struct rank *rank, struct error *error) {
         .rope_frequencies = setup->config.rope.kind == ROPE_NONE ? NULL : frequencies,
         .threads = setup->threads,
         .cpu_isa = setup->cpu_isa,
+        .int8_weights = setup->int8_weights,
         .memory_share = setup->gpu_memory_share,
         .collective_memory = link_collective_memory(&rank->link),
         .timeout_ns = setup->timeout_ns + FRONT_HEAD_START_NS,

@@ -181,10 +181,8 @@ static const struct backend_ops OPS = {
 
 static bool take_workspace(struct cpu *cpu, struct error *error) {
     int64_t rows = max_i64(cpu->options.limits.max_rows, LOGIT_TILE_ROWS);
-    int64_t rounded_values = cpu->kernels->round_input ? rows * cpu->options.shape.max_width : 0;
     return TAKE_WORKSPACE(cpu, cpu->row_chunks, rows, error) &&
-           TAKE_WORKSPACE(cpu, cpu->samples, rows, error) &&
-           TAKE_WORKSPACE(cpu, cpu->rounded_input, rounded_values, error) &&
+           TAKE_WORKSPACE(cpu, cpu->samples, rows, error) && linear_create(cpu, rows, error) &&
            attention_create(cpu, error) && sampler_create(cpu, error);
 }
 
@@ -199,10 +197,14 @@ struct backend *cpu_backend_create_on(const struct kernels *kernels,
                                     .device = "cpu",
                                     .activation_bytes = sizeof(float),
                                     .logit_rows = LOGIT_TILE_ROWS};
-    snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s, %d thread%s)", kernels->name,
-             options->threads, options->threads == 1 ? "" : "s");
+    snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s%s, %d thread%s)", kernels->name,
+             options->int8_weights ? ", int8" : "", options->threads,
+             options->threads == 1 ? "" : "s");
     cpu->options = *options;
     cpu->kernels = kernels;
+    cpu->product = options->int8_weights ? &kernels->int8 : &kernels->bf16;
+    cpu->backend.weight_bytes =
+        (double)cpu->product->weight_block_bytes / (BLOCK_INPUTS * PANEL_VECTORS * kernels->lanes);
     cpu->comm = (struct shm_comm){
         .ports = options->collective_memory,
         .rank = options->rank,

@@ -26,7 +26,8 @@ struct cpu {
     struct sample *samples; /* [max_rows] */
 
     /* linear.c */
-    uint16_t *rounded_input; /* [max_rows][max_width], where the kernels take bfloat16 */
+    const struct product_kernels *product;
+    char *packed_input; /* as struct panel_product takes it */
 
     /* attention.c */
     bf16_pair *kv;                 /* [blocks][layers][KV heads][tiles of a block][tile] */
@@ -68,6 +69,7 @@ static inline int32_t position_of_row(const struct cpu *cpu, int32_t row) {
 typedef void row_task(const void *job, int32_t row);
 void cpu_for_rows(struct cpu *cpu, row_task *function, const void *job, int32_t rows);
 
+MUST_CHECK bool linear_create(struct cpu *cpu, int64_t rows, struct error *error);
 bool cpu_load_matrix(struct backend *backend, const struct matrix_source *source,
                      struct matrix *matrix, struct error *error);
 void cpu_embed(struct backend *backend, const struct embedding *tokens,

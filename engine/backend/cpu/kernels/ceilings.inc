@@ -26,7 +26,7 @@ static float stream(const void *memory, int64_t bytes) {
 
 static float saturate(int64_t flops) {
     enum {
-        ROUND_FLOPS = 2 * TILE_ROWS * TILE_VECTORS * sizeof(floats) / sizeof(input_value)
+        ROUND_FLOPS = 2 * TILE_ROWS * TILE_VECTORS * sizeof(floats) / sizeof(bf16_input)
     };
     floats sums[TILE_ROWS][TILE_VECTORS];
     UNROLL

@@ -11,9 +11,10 @@
 #include <stddef.h>
 
 enum {
-    TILE_ROWS = 6,       /* of the register tile */
-    PANEL_MAX_ROWS = 96, /* of one multiply_panel */
-    PANEL_VECTORS = 4,   /* a panel's width; a gated one has two of gates, then two of values */
+    TILE_ROWS = 6,        /* of the register tile */
+    PANEL_MAX_TILES = 16, /* of one multiply_panel */
+    PANEL_VECTORS = 4,    /* a panel's width; a gated one has two of gates, then two of values */
+    BLOCK_INPUTS = 64,    /* products go by blocks, padded with zeros; int8 has a scale for each */
     MAX_LANES = 16,
     KV_TILE_TOKENS = 16, /* blocks are made of whole tiles */
 };
@@ -22,16 +23,35 @@ enum {
  * of a vector of them, and AVX-512 BF16 multiplies them as they are. */
 typedef uint32_t bf16_pair;
 
+/* A product's rows are divided into tiles of nearly equal height. This is where one starts. */
+static inline int32_t tile_first_row(int32_t tile, int32_t rows) {
+    return (int64_t)tile * rows / divide_up(rows, TILE_ROWS);
+}
+
+/* Some tiles of a product's rows, times one panel of its weights. */
 struct panel_product {
-    const void *input; /* [rows][inputs] floats, or bfloat16 where the table has round_input */
-    int32_t rows;
-    int32_t inputs;
-    const bf16_pair *weights; /* [inputs / 2][panel width] */
-    const float *bias;        /* [panel width], or NULL */
+    const char *input; /* [tiles][blocks][TILE_ROWS][input_block_bytes] */
+    int32_t rows;      /* of the whole product */
+    int32_t first_tile;
+    int32_t end_tile;
+    int32_t blocks;
+    const char *weights; /* [blocks][weight_block_bytes] */
+    const float *bias;   /* [panel width], or NULL */
     enum activation activation;
-    float *output;
+    float *output; /* the panel's first column in row 0 */
     int64_t output_stride;
     int32_t columns; /* to store */
+};
+
+/* How matrices of one type of weight are laid out and multiplied. */
+struct product_kernels {
+    int32_t input_block_bytes;  /* of one row */
+    int32_t weight_block_bytes; /* of a panel's whole width */
+    /* Each converts BLOCK_INPUTS values of one row or column. */
+    void (*pack_input)(const float *values, void *block);
+    void (*pack_weights)(const uint16_t *values, int32_t column, void *block);
+    void (*unpack_weights)(const void *block, int32_t column, float *values);
+    void (*multiply_panel)(const struct panel_product *product);
 };
 
 /* One KV head of one sequence in one layer. A tile is its keys, [head_size / 2][tile tokens] pairs,
@@ -64,9 +84,8 @@ struct row_norm {
 struct kernels {
     const char *name;
     int32_t lanes;
-    /* NULL where products take floats. */
-    void (*round_input)(const float *values, int64_t count, uint16_t *rounded);
-    void (*multiply_panel)(const struct panel_product *product);
+    struct product_kernels bf16;
+    struct product_kernels int8;
     void (*store_kv)(const struct kv_head *head, int32_t position, const float *key,
                      const float *value);
     /* `scores` is scratch of attention_scratch_floats(). */

@@ -4,12 +4,17 @@
  *   LANES                floats in a vector
  *   TILE_VECTORS         the register tile's width; TILE_ROWS times this are its accumulators
  *   MULTIPLY_ADD         a * b + sum, on vectors
- *   MULTIPLY_ADD_PAIRS   optionally, the same on pairs of bfloat16, adding both products */
+ *   MULTIPLY_ADD_PAIRS   optionally, the same on pairs of bfloat16, adding both products
+ *   ACCUMULATE           optionally, MULTIPLY_ADD in place
+ *   ACCUMULATE_QUADS     optionally, sum += four products of an unsigned and a signed byte */
 #include "engine/backend/cpu/kernels/kernels.h"
 
 #include "engine/backend/cpu/kernels/vector.inc"
 
-#include "engine/backend/cpu/kernels/linear.inc"
+#include "engine/backend/cpu/kernels/panel.inc"
+
+#include "engine/backend/cpu/kernels/product_bf16.inc"
+#include "engine/backend/cpu/kernels/product_int8.inc"
 #include "engine/backend/cpu/kernels/rows.inc"
 
 #include "engine/backend/cpu/kernels/attention.inc"
@@ -23,10 +28,10 @@
 const struct kernels TABLE_OF(KERNELS) = {
     .name = NAME_OF(KERNELS),
     .lanes = LANES,
-#ifdef MULTIPLY_ADD_PAIRS
-    .round_input = round_input,
-#endif
-    .multiply_panel = multiply_panel,
+    .bf16 = {sizeof(struct bf16_inputs), sizeof(struct bf16_weights), bf16_pack_input,
+             bf16_pack_weights, bf16_unpack_weights, bf16_multiply_panel},
+    .int8 = {sizeof(struct int8_inputs), sizeof(struct int8_weights), int8_pack_input,
+             int8_pack_weights, int8_unpack_weights, int8_multiply_panel},
     .store_kv = store_kv,
     .attend = attend,
     .add_norm = add_norm,

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-extern const struct kernels kernels_avx512_bf16, kernels_avx512, kernels_avx2, kernels_portable;
+extern const struct kernels kernels_avx512_bf16, kernels_avx512_vnni, kernels_avx512, kernels_avx2,
+    kernels_portable;
 
 const struct kernels *kernels_select(const char *name, struct error *error) {
     const struct {
@@ -11,8 +12,9 @@ const struct kernels *kernels_select(const char *name, struct error *error) {
     } fastest_first[] = {
 #ifdef __x86_64__
         {&kernels_avx512_bf16,
-         __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bf16")},
-        {&kernels_avx512, __builtin_cpu_supports("avx512f")},
+         __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")},
+        {&kernels_avx512_vnni, __builtin_cpu_supports("avx512vnni")},
+        {&kernels_avx512, __builtin_cpu_supports("avx512bw")},
         {&kernels_avx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
 #endif
         {&kernels_portable, true},

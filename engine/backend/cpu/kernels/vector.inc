@@ -1,15 +1,21 @@
 /* Vectors of LANES floats, on the compiler's vector extensions. */
 #include "engine/base/bfloat16.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 /* Hides a value's origin, so that the compiler neither keeps what it loaded through it in a
  * register nor folds arithmetic on it. */
 #define OPAQUE(value) __asm__ volatile("" : "+r"(value))
+
+#ifndef ACCUMULATE
+#define ACCUMULATE(sum, a, b) ((sum) = MULTIPLY_ADD(a, b, sum))
+#endif
 
 /* Calls `function(rows, ...)` with `rows` as a constant, so that its sums stay in registers. */
 #define WITH_CONSTANT_ROWS(rows, function, ...)                                                    \
@@ -35,6 +41,7 @@
 
 typedef float floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef uint32_t words __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t integers __attribute__((vector_size(LANES * sizeof(float))));
 typedef float unaligned_floats __attribute__((vector_size(sizeof(floats)), aligned(4), may_alias));
 
 INLINE floats load(const void *memory) {
@@ -67,10 +74,21 @@ INLINE void store_up_to(float *memory, int32_t count, floats values) {
     }
 }
 
+/* A constant that is loaded where it is used, since a full tile has no register to keep it in. */
+union constant {
+    uint32_t lanes[LANES];
+    words vector;
+};
+
+INLINE words reloaded(const volatile union constant *constant) {
+    return constant->vector;
+}
+
 /* The first (0) or second (1) halves of a vector of pairs. */
 INLINE floats load_half(const bf16_pair *pairs, int half) {
+    static const union constant second = {{[0 ... LANES - 1] = 0xffff0000}};
     words bits = (words)load(pairs);
-    return (floats)(half == 0 ? bits << 16 : bits & 0xffff0000);
+    return (floats)(half == 0 ? bits << 16 : bits & reloaded(&second));
 }
 
 INLINE floats choose(words mask, floats if_set, floats if_clear) {

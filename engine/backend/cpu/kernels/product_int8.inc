@@ -1,0 +1,171 @@
+/* Products with 8-bit weights and inputs, each block of a column or a row with a scale of its own.
+ * A block's sum is an exact integer, so it is the same whichever instructions make it. */
+
+enum {
+    BLOCK_QUADS = BLOCK_INPUTS / 4,
+    LARGEST_LEVEL = 127,
+    WEIGHT_ZERO = 128 /* weights are held unsigned, as the instructions take one operand */
+};
+
+struct int8_inputs {
+    int8_t levels[BLOCK_INPUTS];
+    float scale;
+    int32_t start; /* of each sum: it takes WEIGHT_ZERO back out */
+};
+
+struct int8_weights {
+    bf16_pair scales[PANEL_VECTORS / 2][LANES]; /* of two vectors' columns */
+    uint8_t quads[BLOCK_QUADS][PANEL_WIDTH][4];
+};
+
+INLINE float largest_magnitude(const float *values, int count) {
+    int32_t largest = 0; /* magnitudes sort as their bits do, and a NaN comes out on top */
+    for (int index = 0; index < count; index++) {
+        int32_t bits;
+        memcpy(&bits, values + index, sizeof bits);
+        largest = (bits & INT32_MAX) > largest ? bits & INT32_MAX : largest;
+    }
+    float magnitude;
+    memcpy(&magnitude, &largest, sizeof magnitude);
+    return magnitude;
+}
+
+INLINE void quantize(const float *values, float scale, int8_t *levels) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    float inverse = scale >= FLT_MIN ? 1 / scale : 0;
+    for (int index = 0; index < BLOCK_INPUTS; index++) {
+        float shifted = values[index] * inverse + rounder;
+        uint32_t bits;
+        memcpy(&bits, &shifted, sizeof bits);
+        levels[index] = (int8_t)bits;
+    }
+}
+
+/* Without VNNI, two neighbouring products are first added in 16 bits. So the scale also keeps the
+ * sum of two neighbouring levels within 128, which costs a third of a bit and saves a third of the
+ * instructions. */
+static void int8_pack_input(const float *values, void *block) {
+    struct int8_inputs *inputs = block;
+    float bounded[BLOCK_INPUTS + BLOCK_PAIRS];
+    memcpy(bounded, values, BLOCK_INPUTS * sizeof *values);
+    for (int64_t pair = 0; pair < BLOCK_PAIRS; pair++) {
+        bounded[BLOCK_INPUTS + pair] = values[2 * pair] + values[2 * pair + 1];
+    }
+    inputs->scale = largest_magnitude(bounded, COUNT_OF(bounded)) / LARGEST_LEVEL;
+    quantize(bounded, inputs->scale, inputs->levels);
+    int32_t total = 0;
+    for (int index = 0; index < BLOCK_INPUTS; index++) {
+        total += inputs->levels[index];
+    }
+    inputs->start = -WEIGHT_ZERO * total;
+}
+
+static void int8_pack_weights(const uint16_t *values, int32_t column, void *block) {
+    struct int8_weights *weights = block;
+    float exact[BLOCK_INPUTS];
+    for (int index = 0; index < BLOCK_INPUTS; index++) {
+        exact[index] = bf16_to_float(values[index]);
+    }
+    /* Rounding the scale moves the largest level by less than a half, so it still fits. */
+    uint16_t scale = bf16_from_float(largest_magnitude(exact, BLOCK_INPUTS) / LARGEST_LEVEL);
+    int32_t vector = column / LANES;
+    weights->scales[vector / 2][column % LANES] |= (bf16_pair)scale << 16 * (vector % 2);
+    int8_t levels[BLOCK_INPUTS];
+    quantize(exact, bf16_to_float(scale), levels);
+    for (int64_t quad = 0; quad < BLOCK_QUADS; quad++) {
+        uint32_t bytes;
+        memcpy(&bytes, levels + 4 * quad, sizeof bytes);
+        bytes ^= WEIGHT_ZERO * 0x01010101U;
+        memcpy(weights->quads[quad][column], &bytes, sizeof bytes);
+    }
+}
+
+static void int8_unpack_weights(const void *block, int32_t column, float *values) {
+    const struct int8_weights *weights = block;
+    int32_t vector = column / LANES;
+    float scale = load_half(weights->scales[vector / 2], vector % 2)[column % LANES];
+    for (int index = 0; index < BLOCK_INPUTS; index++) {
+        values[index] = scale * (weights->quads[index / 4][column][index % 4] - WEIGHT_ZERO);
+    }
+}
+
+#ifndef ACCUMULATE_QUADS
+INLINE integers dot_quads(integers weights, integers levels) {
+    typedef int16_t shorts __attribute__((vector_size(sizeof(floats))));
+    typedef uint16_t halves __attribute__((vector_size(sizeof(floats))));
+    shorts even = ((shorts)weights & 0xff) * ((shorts)((halves)levels << 8) >> 8);
+    shorts odd = (shorts)((halves)weights >> 8) * ((shorts)levels >> 8);
+    integers pairs = (integers)(even + odd);
+    return ((integers)((words)pairs << 16) >> 16) + (pairs >> 16);
+}
+#define ACCUMULATE_QUADS(sum, weights, levels) ((sum) += dot_quads(weights, levels))
+#endif
+
+INLINE integers splat_word(const void *memory) {
+    int32_t word;
+    memcpy(&word, memory, sizeof word);
+    return word + (integers){0};
+}
+
+INLINE void multiply_quad(int rows, int vectors, const struct int8_inputs *inputs, int64_t quad,
+                          const uint8_t *weights, integers sums[][PANEL_VECTORS]) {
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        integers levels = splat_word(inputs[row].levels + 4 * quad);
+        UNROLL
+        for (int vector = 0; vector < vectors; vector++) {
+            integers bytes = (integers)load(weights + vector * sizeof(floats));
+            ACCUMULATE_QUADS(sums[row][vector], bytes, levels);
+        }
+    }
+}
+
+/* The registers hold one block's integer sums; the scaled totals stay in memory. */
+INLINE void int8_multiply_tile_of(int rows, int vectors, const struct tile *tile) {
+    const struct int8_inputs *inputs = tile->input;
+    const struct int8_weights *weights = tile->weights;
+    int32_t first_vector = tile->first_vector;
+    float *totals = tile->sums;
+    for (int row = 0; row < rows && !tile->resume; row++) {
+        memset(totals + row * PANEL_WIDTH, 0, vectors * sizeof(floats));
+    }
+    uintptr_t fetch = tile->fetch;
+    int64_t fetch_step = divide_up(tile->fetch_bytes, BLOCK_QUADS);
+    for (int32_t left = tile->blocks; left > 0; left--, inputs += TILE_ROWS, weights++) {
+        integers sums[TILE_ROWS][PANEL_VECTORS];
+        UNROLL
+        for (int row = 0; row < rows; row++) {
+            UNROLL
+            for (int vector = 0; vector < vectors; vector++) {
+                sums[row][vector] = splat_word(&inputs[row].start);
+            }
+        }
+        NO_UNROLL
+        for (int64_t quad = 0; quad < BLOCK_QUADS; quad++) {
+            fetch_vectors(fetch, vectors);
+            multiply_quad(rows, vectors, inputs, quad, weights->quads[quad][first_vector * LANES],
+                          sums);
+            fetch += fetch_step;
+        }
+        UNROLL
+        for (int vector = 0; vector < vectors; vector++) {
+            floats scales = load_half(weights->scales[(first_vector + vector) / 2], vector % 2);
+            UNROLL
+            for (int row = 0; row < rows; row++) {
+                float *total = totals + row * PANEL_WIDTH + vector * LANES;
+                store(total, MULTIPLY_ADD(__builtin_convertvector(sums[row][vector], floats),
+                                          scales * inputs[row].scale, load(total)));
+            }
+        }
+    }
+}
+
+static __attribute__((noinline)) void int8_multiply_tile(const struct tile *tile) {
+    WITH_CONSTANT_SHAPE(int8_multiply_tile_of, tile)
+}
+
+static void int8_multiply_panel(const struct panel_product *product) {
+    multiply_panel((struct product_type){sizeof(struct int8_inputs), sizeof(struct int8_weights),
+                                         int8_multiply_tile},
+                   product);
+}

@@ -1,0 +1,10 @@
+#include <immintrin.h>
+
+#define KERNELS avx512_vnni
+#define LANES 16
+#define TILE_VECTORS 4
+#define MULTIPLY_ADD _mm512_fmadd_ps
+#define ACCUMULATE_QUADS(sum, weights, levels)                                                     \
+    ((sum) = (integers)_mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(weights), (__m512i)(levels)))
+
+#include "engine/backend/cpu/kernels/kernels.inc"
