@@ -53,6 +53,8 @@ static const struct flag request_flags[] = {
     {"ignore-eos", VALUE(SWITCH, ignore_eos),
      .help = "Generate past the end of the text. Default: on for random prompts."},
     {"temperature", VALUE(DOUBLE, temperature), .help = "0 is greedy. Default: the server's."},
+    {"top-p", VALUE(DOUBLE, top_p), .minimum = 1e-6, .maximum = 1,
+     .help = "Default: the server's."},
     {"seed", VALUE(INT64, seed), .default_text = "0", .help = "Of random prompts and arrivals."},
     {0},
 };

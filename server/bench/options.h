@@ -30,6 +30,7 @@ struct bench_options {
     int64_t seed;
     bool ignore_eos;
     double temperature; /* negative: the server's default */
+    double top_p;       /* 0: the server's default */
 
     int32_t request_count; /* 0: the dataset decides */
     int32_t warmup_count;

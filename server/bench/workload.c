@@ -171,6 +171,9 @@ static void write_settings(const struct bench_options *options, int64_t output_t
     if (options->temperature >= 0) {
         buffer_printf(body, ",\"temperature\":%.15g", options->temperature);
     }
+    if (options->top_p > 0) {
+        buffer_printf(body, ",\"top_p\":%.15g", options->top_p);
+    }
     if (options->ignore_eos) {
         buffer_append_text(body, ",\"ignore_eos\":true");
     }

@@ -78,12 +78,13 @@ def test_random_prompts_have_exact_lengths_and_follow_the_seed(mock):
 
 
 def test_flags_and_the_api_key_reach_the_server(mock):
-    flags = ["--model", "m", "--temperature", 0, "--no-ignore-eos", "--profile"]
+    flags = ["--model", "m", "--temperature", 0, "--top-p", 0.5, "--no-ignore-eos", "--profile"]
     measure(mock.url + "/v1/", *flags, env={"OPENAI_API_KEY": "sesame"})
     assert {call.authorization for call in mock.calls} == {"Bearer sesame"}
     assert {call.path for call in mock.calls[1:-1]} == {"/v1/completions"}
     body = mock.bodies[0]
     assert (body["model"], body["temperature"], "ignore_eos" in body) == ("m", 0, False)
+    assert body["top_p"] == 0.5
 
 
 def test_a_vllm_command_line_runs(mock):

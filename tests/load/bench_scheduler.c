@@ -68,9 +68,9 @@ static int by_size(const void *left, const void *right) {
                : *(const int64_t *)left > *(const int64_t *)right;
 }
 
-static double percentile_us(int64_t *durations_ns, int percent) {
+static double median_us(int64_t *durations_ns) {
     qsort(durations_ns, STEPS, sizeof *durations_ns, by_size);
-    int64_t chosen_ns = durations_ns[STEPS * percent / 100];
+    int64_t chosen_ns = durations_ns[STEPS / 2];
     return (double)chosen_ns / NS_PER_US;
 }
 
@@ -90,10 +90,11 @@ int main(void) {
         run->plan_ns[turn / 2] = planned_ns - start_ns;
     }
     for (struct run *run = runs; ok && run < runs + COUNT_OF(runs); run++) {
-        printf("{\"running\": %d, \"waiting\": %d, \"plan_median_us\": %.1f, \"plan_p99_us\": "
-               "%.1f, \"apply_median_us\": %.1f}\n",
-               RUNNING, scheduler_counts(run->scheduler).waiting, percentile_us(run->plan_ns, 50),
-               percentile_us(run->plan_ns, 99), percentile_us(run->apply_ns, 50));
+        int32_t waiting = scheduler_counts(run->scheduler).waiting;
+        printf("%s\"Planning a step, %d waiting, us\": %.1f, "
+               "\"Applying its output, %d waiting, us\": %.1f%s",
+               run == runs ? "{" : ", ", waiting, median_us(run->plan_ns), waiting,
+               median_us(run->apply_ns), run == runs ? "" : "}\n");
         scheduler_destroy(run->scheduler);
     }
     if (!ok) {

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import threading
@@ -87,3 +88,10 @@ def send_load(url: str, **flags: Any) -> dict[str, Any]:
     """`rankscope bench`'s results. Keywords are its flags; sampling is greedy unless they say."""
     words = [f"--{name}={value}" for name, value in ({"temperature": 0} | flags).items()]
     return run_json(RANKSCOPE, "bench", "--base-url", url, "--json", *words)
+
+
+def spread(values: list[float]) -> str:
+    """The median and the range."""
+    middle = statistics.median(values)
+    digits = 0 if abs(middle) >= 100 else 1 if abs(middle) >= 10 else 2
+    return f"{middle:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

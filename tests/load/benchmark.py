@@ -1,0 +1,190 @@
+#!/usr/bin/env python3
+"""Measures the server over HTTP against this machine's limits. Run it with nothing else running.
+
+Each figure is the median of some rounds, with their range. What a figure compares is measured
+within each round, one right after the other.
+"""
+
+import argparse
+import gzip
+import itertools
+import json
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import BUILD, DEFAULT_MODEL, Server, run_json, send_load, serving, spread
+from limits import WORKLOADS, Shape, Workload, measure_ceilings
+
+Figures = Iterator[tuple[str, float]]
+SEEDS = itertools.count(1)  # no two loads share prompts, so none hits the prefix cache
+
+
+def serve(options: argparse.Namespace, *flags: object):
+    return serving(
+        options.model, "--device=cpu", f"--cpu-isa={options.isa}", *options.flags, *flags
+    )
+
+
+def load(server: Server, workload: Workload, **flags: object) -> dict:
+    return send_load(server.url, seed=next(SEEDS), **workload.flags(), **flags)
+
+
+def warm_up(server: Server) -> None:
+    load(server, Workload("warm-up", 4, 128, 2))
+
+
+def shares(options: argparse.Namespace, workloads: list[Workload]) -> Figures:
+    with serve(options) as server:
+        shape = Shape(options.model)
+        warm_up(server)
+        for _, workload in itertools.product(range(options.rounds), workloads):
+            ceilings = measure_ceilings(options.isa)
+            result = load(server, workload)
+            yield "Memory bandwidth, GB/s", ceilings.bytes_per_s / 1e9
+            yield f"Peak arithmetic ({ceilings.isa}), GFLOP/s", ceilings.flops_per_s / 1e9
+            yield f"{workload.name}: tokens/s, in and out", result["total_token_throughput"]
+            share = shape.least_seconds(workload, ceilings) / result["duration"]
+            yield f"{workload.name}: % of the limit", 100 * share
+            if workload.clients == 1 and workload.output_tokens > 1:
+                rate = result["tokens_per_s_per_user"]
+                step_bytes = shape.step_bytes(
+                    1, workload.input_tokens + workload.output_tokens // 2
+                )
+                yield f"{workload.name}: decode tokens/s", rate
+                share = rate * step_bytes / ceilings.bytes_per_s
+                yield f"{workload.name}: decode, % of the bandwidth", 100 * share
+
+
+def limits(options: argparse.Namespace) -> Figures:
+    """Decode and prefill as shares of the machine's ceilings"""
+    return shares(options, WORKLOADS)
+
+
+def context(options: argparse.Namespace) -> Figures:
+    """The same at 4,096 tokens of context"""
+    return shares(options, [Workload("4,096 tokens in, 128 out", 1, 4096, 128)])
+
+
+def planning(options: argparse.Namespace) -> Figures:
+    """The scheduler alone, with 256 sequences running"""
+    for _ in range(options.rounds):
+        yield from run_json(BUILD / "release/tests/load/bench_scheduler").items()
+
+
+def prefix(options: argparse.Namespace) -> Figures:
+    """A prompt of a 1,024-token prefix and 16 more tokens"""
+    with serve(options) as server:
+        warm_up(server)
+        for _ in range(options.rounds):
+            workload = Workload("prefix", 1, 16, 1)
+            cold = load(server, workload, random_prefix_len=1024)
+            cached = load(server, workload, random_prefix_len=1024, num_warmups=1)
+            yield "TTFT, ms", cold["median_ttft_ms"]
+            yield "TTFT with the prefix cached, ms", cached["median_ttft_ms"]
+            yield "Ratio", cold["median_ttft_ms"] / cached["median_ttft_ms"]
+
+
+def read_spans(path: Path, name: str) -> dict[int, tuple[float, float]]:
+    with gzip.open(path) as trace:
+        events = json.load(trace)["traceEvents"]
+    return {
+        event["args"]["step"]: (event["ts"], event["ts"] + event["dur"])
+        for event in events
+        if event["name"].startswith(name)
+    }
+
+
+def overlap(options: argparse.Namespace) -> Figures:
+    """From traces of 32 streams on two ranks"""
+    with (
+        tempfile.TemporaryDirectory() as profiles,
+        serve(options, "-tp=2", "--profile-dir", profiles) as server,
+    ):
+        for _ in range(options.rounds):
+            manifest = load(server, Workload("streams", 32, 16, 64), profile=True)["profile"]
+            folder = Path(manifest["directory"])
+            outputs = read_spans(folder / manifest["front"]["file"], "process_output")
+            for rank in manifest["ranks"]:
+                steps = read_spans(folder / "ranks" / rank["file"], "ProfilerStep#")
+                whole = steps[max(steps)][1] - steps[min(steps)][0]
+                busy = sum(end - start for start, end in steps.values())
+                yield "A rank is idle between steps, % of the time", 100 * (1 - busy / whole)
+                inside = [
+                    steps[step + 1][0] <= start and end <= steps[step + 1][1]
+                    for step, (start, end) in outputs.items()
+                    if step + 1 in steps
+                ]
+                yield "Outputs handled inside the next step, %", 100 * sum(inside) / len(inside)
+
+
+def ranks(options: argparse.Namespace) -> Figures:
+    """Two ranks of one thread, as a share of one rank of two"""
+    with serve(options, "--threads=2") as one, serve(options, "-tp=2", "--threads=1") as two:
+        warm_up(one)
+        warm_up(two)
+        for _, workload in itertools.product(range(options.rounds), WORKLOADS):
+            share = load(one, workload)["duration"] / load(two, workload)["duration"]
+            yield f"{workload.name}, %", 100 * share
+
+
+def sampling(options: argparse.Namespace) -> Figures:
+    """What temperature 0.8 with top_p 0.95 adds to greedy decoding"""
+    workloads = [Workload("1 client", 1, 16, 64), Workload("32 clients", 32, 16, 24)]
+    with serve(options) as server:
+        warm_up(server)
+        for _, workload in itertools.product(range(3 * options.rounds), workloads):
+            greedy = load(server, workload)["median_itl_ms"]
+            sampled = load(server, workload, temperature=0.8, top_p=0.95)["median_itl_ms"]
+            yield f"{workload.name}, % of a step", 100 * (sampled / greedy - 1)
+
+
+def proportional_bytes(pid: int) -> int:
+    """Of a process and its descendants."""
+    own = int(re.search(r"Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1])
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return 1024 * own + sum(proportional_bytes(int(child)) for child in children)
+
+
+def footprint(options: argparse.Namespace) -> Figures:
+    """Start-up from a warm cache, and memory after 32 streams"""
+    workload = Workload("streams", 32, 32, 32)
+    for _ in range(options.rounds):
+        launched = time.monotonic()
+        with serve(options) as server:
+            yield "Launch to ready, s", time.monotonic() - launched
+            load(server, workload)
+            needed = Shape(options.model).step_bytes(workload.clients, 64)
+            extra = proportional_bytes(server.pid) - needed
+            yield "Summed PSS beyond weights and KV blocks, MB", extra / 1e6
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in [limits, context, planning, prefix, overlap, ranks, sampling, footprint]
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to `rankscope serve`.", allow_abbrev=False
+    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--cpu-isa", dest="isa", default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
+    options, flags = parser.parse_known_args()
+    options.flags = flags
+    for name in options.only:
+        print(f"\n{SECTIONS[name].__doc__}", flush=True)
+        figures: dict[str, list[float]] = {}
+        for label, value in SECTIONS[name](options):
+            figures.setdefault(label, []).append(value)
+        for label, values in figures.items():
+            print(f"  {label:60}{spread(values)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
