@@ -10,11 +10,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.processes import creep, frozen, is_alive, kill_rank, rank_pids, wait_until
+from support.processes import SMALL, creep, frozen, is_alive, kill_rank, rank_pids, wait_until
 from support.server import BINARY, SANITIZED_BINARY, Server
 from support.streams import Stream
 
-SMALL = ["--device", "cpu", "--threads", 1, "--num-gpu-blocks-override", 512]
 LONG = {"prompt": "Hello world", "max_tokens": 400, "ignore_eos": True, "temperature": 0}
 SHORT = LONG | {"max_tokens": 20}
 

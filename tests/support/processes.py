@@ -6,6 +6,9 @@ import signal
 import time
 from pathlib import Path
 
+# Flags under which a server starts quickly, and its results do not depend on the batch.
+SMALL = ["--device", "cpu", "--threads", 1, "--num-gpu-blocks-override", 512]
+
 
 def wait_until(condition, what, timeout_s=120):
     """Returns the condition's first true value."""

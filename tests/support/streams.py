@@ -5,6 +5,12 @@ import json
 import threading
 
 
+def connect(server) -> http.client.HTTPConnection:
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    connection.connect()
+    return connection
+
+
 class Stream(threading.Thread):
     """A streamed completion. It has been accepted once the constructor returns."""
 
@@ -12,7 +18,7 @@ class Stream(threading.Thread):
         super().__init__(daemon=True)
         self.events = []
         self.done = False
-        self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+        self._connection = connect(server)
         self._connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
         self._response = self._connection.getresponse()
         assert self._response.status == 200, self._response.read()

@@ -1,0 +1,130 @@
+"""Too many clients, slow ones and silent ones, and input past the limits."""
+
+import contextlib
+import json
+import resource
+import socket
+
+import pytest
+from support.processes import SMALL, frozen, rank_pids, wait_until
+from support.server import SANITIZED_BINARY, Server
+from support.streams import Stream, connect
+
+BODY = {"prompt": "Hello world", "max_tokens": 8, "ignore_eos": True, "temperature": 0}
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    flags = ["--max-num-seqs", 2, "--max-waiting-requests", 4]
+    with Server(tiny_model("llama3"), *SMALL, *flags) as server:
+        # Refusing must not take memory in proportion to what was asked for.
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (768 * MIB, 768 * MIB))
+        yield server
+
+
+def open_socket(server, receive_bytes=None) -> socket.socket:
+    client = socket.socket()
+    client.settimeout(120)
+    if receive_bytes:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+    client.connect(("127.0.0.1", server.port))
+    return client
+
+
+def is_cut(client: socket.socket, more=b"") -> bool:
+    client.setblocking(False)
+    try:
+        client.send(more)
+        return client.recv(1) == b""
+    except BlockingIOError:
+        return False
+    except ConnectionError:
+        return True
+
+
+PAST_A_LIMIT = {
+    "body": (lambda: b" " * (16 * MIB + 1), 413, "16 MiB"),
+    "depth": (lambda: b'{"prompt":' + b"[" * 8 * MIB, 400, "64"),
+    "values": (lambda: b'{"prompt":[' + b"1," * 7_000_000 + b"1]}", 400, "values"),
+    "choices": (lambda: BODY | {"n": 129}, 400, "128"),
+    "prompts": (lambda: BODY | {"prompt": [[1]] * 500_000}, 400, "4096"),
+    "text": (lambda: BODY | {"prompt": "the capital " * 1_300_000}, 400, "2048"),
+    "one word": (lambda: BODY | {"prompt": "a" * 15 * MIB}, 400, "2048"),
+    "ids": (lambda: BODY | {"prompt": [1] * 1_900_000}, 400, "2048"),
+    "output": (lambda: BODY | {"max_tokens": 2**31 - 1}, 400, "2048"),
+    "stops": (lambda: BODY | {"stop": ["a"] * 1_000_000}, 400, "stop"),
+    "biases": (lambda: BODY | {"logit_bias": dict.fromkeys(range(500_000), 1)}, 400, "1024"),
+}
+
+
+@pytest.mark.parametrize("case", PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_by_name_under_a_memory_cap(server, case):
+    make_body, status, name = PAST_A_LIMIT[case]
+    reply = server.post("/v1/completions", make_body())
+    assert reply.status == status and name in reply.json()["error"]["message"], reply.text
+
+
+def test_a_huge_body_is_refused_before_it_is_sent(server):
+    with open_socket(server) as client:
+        client.sendall(HEAD % 2**40)
+        assert client.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_full_queue_gives_429_and_loses_nothing(server):
+    expected = server.complete(**BODY)["choices"][0]["text"]
+    with frozen(rank_pids(server)[0]):
+        streams = [Stream(server, BODY) for _ in range(1 + 4)]  # the first fills the plans ahead
+        refusal = server.post("/v1/completions", BODY)
+        assert refusal.status == 429 and refusal.headers["Retry-After"]
+        assert "--max-waiting-requests 4" in refusal.text
+        assert server.get("/health").status == 200
+    assert [stream.text() for stream in streams] == [expected] * 5
+
+
+def test_a_stream_that_is_not_read_is_cancelled_and_holds_up_no_other(server):
+    wordy = {"max_tokens": 2000, "n": 16, "logprobs": 20, "stream": True, "temperature": 1}
+    body = json.dumps(BODY | wordy).encode()
+    with open_socket(server, receive_bytes=4096) as client:
+        client.sendall(HEAD % len(body) + body)
+        assert client.recv(100).startswith(b"HTTP/1.1 200")
+        wait_until(lambda: server.post("/v1/completions", BODY).status == 200, "it is cancelled")
+        received = b""
+        while b"[DONE]" not in received[-100:]:
+            received += client.recv(MIB)
+        assert b"not read as fast as it was made" in received[-1000:]
+
+
+def test_silent_and_trickling_clients_are_cut_but_not_one_that_waits(tiny_model):
+    flags = ["--client-timeout", 1]
+    with Server(tiny_model("llama3"), *SMALL, *flags, binary=SANITIZED_BINARY) as server:
+        with frozen(rank_pids(server)[0]):
+            waiting = Stream(server, BODY)
+            silent, in_head, in_body = (open_socket(server) for _ in range(3))
+            in_head.sendall(b"GET /health HTTP/1.1\r\nX-Slow: ")
+            in_body.sendall(HEAD % MIB)
+            wait_until(
+                lambda: all([is_cut(in_head, b"a"), is_cut(in_body, b" "), is_cut(silent)]),
+                "all three are cut",
+                timeout_s=20,  # before the trickle can fill a buffer, which would also end it
+            )
+        assert waiting.text() == server.complete(**BODY)["choices"][0]["text"]
+
+
+def test_health_answers_when_clients_want_more_connections_than_there_are(tiny_model):
+    few_descriptors = ["prlimit", "--nofile=128:128"]  # of which 64 are for connections
+    with (
+        Server(tiny_model("llama3"), *SMALL, wrapper=few_descriptors) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        with frozen(rank_pids(server)[0]):
+            streams = [Stream(server, BODY) for _ in range(48)]
+            surplus = connect(server)
+            surplus.request("POST", "/v1/completions", json.dumps(BODY))
+            refusal = surplus.getresponse()
+            assert refusal.status == 429 and b"connections" in refusal.read()
+            for _ in range(40):
+                stack.enter_context(open_socket(server))
+            assert server.get("/health").status == 200
+        assert len({stream.text() for stream in streams}) == 1
