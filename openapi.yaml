@@ -102,6 +102,16 @@ paths:
           content:
             application/yaml: {schema: {type: object}}
 
+  /:
+    get:
+      summary: The page, with live plots, the profiler's buttons and each profile's report
+      security: []
+      responses:
+        "200":
+          description: One HTML file. It holds no data, and asks for the API key where one is needed.
+          content:
+            text/html: {schema: {type: string}}
+
   /start_profile:
     post:
       summary: Start recording a trace on every rank

@@ -1,13 +1,24 @@
-# The browser's code is ES modules, which become one script by losing their import lines: so each
-# list names a module after those that it imports, and no two modules share a top-level name.
+# make test-page   the page and the report in Chromium
+.PHONY: test-page lint-page
+
+# The browser's code is ES modules, which become one script by losing their import lines. So no two
+# share a top-level name, only main.js uses another module as it loads, and it comes last.
 ASSETS := profiler/report/assets
-REPORT_MODULES := $(patsubst %,$(ASSETS)/%.js,dom)
+assets = $(filter-out %/main.js,$(foreach folder,$(1),$(call find,$(ASSETS)/$(folder),$(2))))
+BUNDLES := build/report/report.js build/report/page.js build/report/style.css
 
-build/report/report.js: $(REPORT_MODULES)
-build/report/page.js: $(REPORT_MODULES)
-build/report/style.css: $(ASSETS)/base.css
-build/report/report.js build/report/page.js build/report/style.css: profiler/report/report.mk
-	@mkdir -p $(@D) && sed '/^import .*;$$/d' $(filter-out %.mk,$^) >$@
+build/report/report.js: $(call assets,common report,*.js) $(ASSETS)/report/main.js
+build/report/page.js: $(call assets,common report page,*.js) $(ASSETS)/page/main.js
+build/report/style.css: $(call assets,common report page,*.css)
+$(BUNDLES):
+	@mkdir -p $(@D) && sed '/^import .*;$$/d; /^import {$$/,/^} from /d' $^ >$@
 
-build/release/profiler/report/report.o build/asan/profiler/report/report.o: \
-    build/report/report.js build/report/page.js build/report/style.css
+build/release/profiler/report/report.o build/asan/profiler/report/report.o: $(BUNDLES)
+
+test-page: build/rankscope $(VENV)/installed
+	scripts/install-packages browser
+	$(VENV)/bin/pytest tests/page/check_*.py $(ARGS)
+
+lint: lint-page
+lint-page: | build/packages/lint
+	tsc --project profiler/report

@@ -35,6 +35,9 @@ void route_health(struct api *api, struct http_exchange *exchange);
 void route_version(struct api *api, struct http_exchange *exchange);
 void route_schema(struct api *api, struct http_exchange *exchange);
 
+/* page.c */
+void route_page(struct api *api, struct http_exchange *exchange);
+
 /* profiling.c */
 void route_start_profile(struct api *api, struct http_exchange *exchange);
 void route_stop_profile(struct api *api, struct http_exchange *exchange);

@@ -1,8 +1,5 @@
 // Builds elements. Strings become text nodes and attribute values, never markup.
 
-/** @typedef {Node | string | null | undefined | false} Child */
-/** @typedef {Record<string, string | number | boolean | undefined | ((event: any) => void)>} Attributes */
-
 /**
  * @template {HTMLElement | SVGElement} E
  * @param {E} element

@@ -1,0 +1,100 @@
+// The pieces that several views share.
+import { html } from "./dom.js";
+
+/**
+ * @template Row
+ * @typedef {object} Column
+ * @property {Child} title
+ * @property {(row: Row) => Child | Child[]} cell
+ * @property {"text" | "name" | "wide"} [kind] a number unless given; the last two take the spare width
+ */
+
+const FOLDED_ROWS = 12;
+
+/**
+ * A colour of base.css, as an inline style.
+ * @param {string} name
+ */
+export function tint(name) {
+  return `--tint: var(--${name.replace(/\W/g, "")}, var(--other))`;
+}
+
+/** @param {string} color @param {string} label */
+export function swatch(color, label = color) {
+  return html("span", { class: "swatch", style: tint(color) }, label);
+}
+
+/** @param {string} title @param {Child | Child[]} aside @param {(Child | Child[])[]} content */
+export function section(title, aside, ...content) {
+  const heading = html("header", {}, html("h2", {}, title), html("div", { class: "aside" }, aside));
+  return html("section", { class: "card", "aria-label": title }, heading, ...content);
+}
+
+/** @param {Child[]} content */
+export function note(...content) {
+  return html("p", { class: "note" }, content);
+}
+
+/** @param {string} label @param {() => void} click @param {Attributes} attributes */
+export function button(label, click, attributes = {}) {
+  return html("button", { type: "button", click, ...attributes }, label);
+}
+
+/**
+ * A name from a trace, cut to its cell and whole on hover.
+ * @param {string} name
+ */
+export function traceName(name) {
+  return html("code", { title: name }, name);
+}
+
+/**
+ * Shows the first rows, and the rest on request.
+ * @template Row
+ * @param {Row[]} rows the most important first
+ * @param {Column<Row>[]} columns
+ * @param {(a: Row, b: Row) => number} [order] of the rows that are shown
+ */
+export function table(rows, columns, order = () => 0) {
+  /** @param {Row} row */
+  const line = (row) =>
+    html(
+      "tr",
+      {},
+      columns.map(({ kind, cell }) => html("td", { class: kind }, cell(row))),
+    );
+  const body = html("tbody", {}, rows.slice(0, FOLDED_ROWS).sort(order).map(line));
+  const more = button(`Show all ${rows.length}`, () => {
+    body.replaceChildren(...[...rows].sort(order).map(line));
+    more.remove();
+  });
+  const head = html(
+    "tr",
+    {},
+    columns.map(({ kind, title }) => html("th", { class: kind }, title)),
+  );
+  const grid = html("table", {}, html("thead", {}, head), body);
+  return html("div", { class: "table" }, grid, rows.length > FOLDED_ROWS && more);
+}
+
+const tooltip = html("div", { class: "tooltip", role: "tooltip" });
+
+/**
+ * Follows the pointer over `element` with lines of text, of which the first is a heading.
+ * @template {Element} E
+ * @param {E} element
+ * @param {(event: MouseEvent) => string[]} describe
+ */
+export function withTooltip(element, describe) {
+  element.addEventListener("pointerleave", () => tooltip.remove());
+  element.addEventListener("pointermove", (/** @type {any} */ event) => {
+    tooltip.replaceChildren(...describe(event).map((line) => html("div", {}, line)));
+    document.body.append(tooltip);
+    const room = document.documentElement;
+    const left = Math.min(event.clientX + 14, room.clientWidth - tooltip.offsetWidth - 8);
+    const fitsBelow = event.clientY + tooltip.offsetHeight + 24 < room.clientHeight;
+    const top = event.clientY + (fitsBelow ? 16 : -tooltip.offsetHeight - 12);
+    tooltip.style.translate = `${left}px ${top}px`;
+  });
+  return element;
+}

@@ -1,0 +1,55 @@
+// The server's routes. Paths are relative, so the page works behind a proxy that adds a prefix.
+// The key lasts as long as the tab, and travels only in a header.
+
+const KEY_ITEM = "rankscope-api-key";
+
+export class ApiError extends Error {
+  /** @param {string} message @param {number} status 0 where the server did not answer */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export function hasKey() {
+  return sessionStorage.getItem(KEY_ITEM) !== null;
+}
+
+/** @param {string} key */
+export function setKey(key) {
+  // A header's value is bytes, one in each character.
+  sessionStorage.setItem(KEY_ITEM, String.fromCharCode(...new TextEncoder().encode(key.trim())));
+}
+
+/**
+ * GETs, or POSTs `body`. Throws an ApiError unless that succeeds.
+ * @param {string} path
+ * @param {object} [body]
+ */
+export async function callApi(path, body) {
+  const headers = hasKey()
+    ? { Authorization: `Bearer ${sessionStorage.getItem(KEY_ITEM)}` }
+    : undefined;
+  const method = body ? "POST" : "GET";
+  const reply = await fetch(path, { method, headers, body: JSON.stringify(body) }).catch(() => {
+    throw new ApiError("The server does not answer.", 0);
+  });
+  if (!reply.ok) {
+    const refusal = await reply.json().catch(() => null);
+    throw new ApiError(
+      refusal?.error?.message ?? `The server answered ${reply.status}.`,
+      reply.status,
+    );
+  }
+  return reply;
+}
+
+/** @param {string} path @param {object} [body] */
+export async function callJson(path, body) {
+  return (await callApi(path, body)).json();
+}
+
+/** @param {string[]} segments a profile's id, and a file's name if one is wanted */
+export function profilePath(...segments) {
+  return ["profiles", ...segments].map(encodeURIComponent).join("/");
+}

@@ -1,0 +1,77 @@
+// The entry point of the page at `/`.
+import { html } from "../common/dom.js";
+import { ApiError, callApi, callJson, hasKey, setKey } from "./api.js";
+import { Controls } from "./controls.js";
+import { LivePlots } from "./live.js";
+import { attempt, notice } from "./notice.js";
+import { Profiles } from "./profiles.js";
+
+const POLL_MS = 1000;
+const POLLS_FOR_EACH_LISTING = 5;
+
+const live = new LivePlots();
+const profiles = new Profiles();
+const controls = new Controls(async (id) => {
+  location.hash = id ?? location.hash;
+  await showStatus();
+});
+
+async function showStatus() {
+  /** @type {[ProfileStatus, { data: { id: string }[] }]} */
+  const [status, models] = await Promise.all([callJson("profile_status"), callJson("v1/models")]);
+  controls.showServer(status, models.data[0].id);
+  controls.showState(status.state);
+}
+
+/** @returns {Promise<void>} */
+function askForKey() {
+  const input = html("input", { type: "password", required: true, autocomplete: "off" });
+  const question = hasKey() ? "That key was refused. API key" : "This server needs its API key";
+  const form = html("form", { method: "dialog" }, html("label", {}, question, input));
+  form.append(html("button", { class: "primary" }, "Connect"));
+  const dialog = document.body.appendChild(html("dialog", { class: "card" }, form));
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => {
+      if (input.value) {
+        setKey(input.value);
+      }
+      dialog.remove();
+      resolve();
+    });
+  });
+}
+
+/**
+ * @param {number} count of the polls before this one
+ * @returns {Promise<void>}
+ */
+async function poll(count) {
+  live.add(
+    await callApi("metrics")
+      .then((reply) => reply.text())
+      .catch(() => ""),
+  );
+  try {
+    if (count % POLLS_FOR_EACH_LISTING === 0) {
+      await profiles.refresh();
+    }
+    await showStatus();
+  } catch (error) {
+    const status = error instanceof ApiError ? error.status : 0;
+    controls.showState({ 401: "locked", 503: "not ready" }[status] ?? "unreachable");
+    if (status === 401) {
+      await askForKey();
+      profiles.showChosen();
+      return poll(0);
+    }
+  }
+  setTimeout(poll, POLL_MS, count + 1);
+}
+
+document.body.append(controls.element, notice, live.element, profiles.element);
+addEventListener("hashchange", () =>
+  attempt(() => Promise.all([profiles.refresh(), profiles.showChosen()])),
+);
+profiles.showChosen();
+poll(0);

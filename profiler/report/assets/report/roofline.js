@@ -1,0 +1,165 @@
+// Each operation's speed against its arithmetic intensity, under the device's two ceilings.
+import { svg } from "../common/dom.js";
+import { formatNumber, formatShare } from "../common/format.js";
+import { note, section, swatch, tint, withTooltip } from "../common/widgets.js";
+
+/** @typedef {{ intensity: number, gflop_per_s: number, operation: Operation }} RoofPoint */
+/** @typedef {{ low: number, high: number, powers: number[], at: (value: number) => number }} LogScale */
+
+const PLOT = { width: 960, height: 340, left: 60, right: 945, top: 14, bottom: 298 };
+const LABELLED_POINTS = 10;
+
+/**
+ * Whole decades around `values`.
+ * @param {number[]} values
+ * @param {number} from
+ * @param {number} to
+ */
+function logScale(values, from, to) {
+  const first = Math.floor(Math.log10(Math.min(...values) / 1.3));
+  const last = Math.ceil(Math.log10(Math.max(...values) * 1.3));
+  const powers = Array.from({ length: last - first + 1 }, (_, index) => 10 ** (first + index));
+  const at = (/** @type {number} */ value) =>
+    from + ((Math.log10(value) - first) / (last - first)) * (to - from);
+  return { low: 10 ** first, high: 10 ** last, powers, at };
+}
+
+/** @param {number} x @param {number} y @param {string} anchor @param {string} text */
+function plotText(x, y, anchor, text, rotation = 0) {
+  const transform = `translate(${x} ${y}) rotate(${rotation})`;
+  return svg("text", { transform, "text-anchor": anchor }, text);
+}
+
+/** @param {LogScale} x @param {LogScale} y */
+function roofAxes(x, y) {
+  const { left, right, top, bottom } = PLOT;
+  return [
+    ...x.powers.flatMap((value) => [
+      svg("path", { class: "grid", d: `M${x.at(value)} ${top}V${bottom}` }),
+      plotText(x.at(value), bottom + 16, "middle", formatNumber(value)),
+    ]),
+    ...y.powers.flatMap((value) => [
+      svg("path", { class: "grid", d: `M${left} ${y.at(value)}H${right}` }),
+      plotText(left - 6, y.at(value) + 4, "end", formatNumber(value)),
+    ]),
+    plotText((left + right) / 2, bottom + 36, "middle", "FLOPs for each byte moved"),
+    plotText(11, (top + bottom) / 2, "middle", "GFLOP/s", -90),
+  ];
+}
+
+/** @param {LogScale} x @param {LogScale} y @param {number} gb_per_s @param {number} gflop_per_s */
+function roofLine(x, y, gb_per_s, gflop_per_s) {
+  const first = Math.max(x.low, y.low / gb_per_s);
+  const [startX, startY] = [x.at(first), y.at(first * gb_per_s)];
+  const [ridgeX, ridgeY] = [x.at(gflop_per_s / gb_per_s), y.at(gflop_per_s)];
+  const slope = (Math.atan2(ridgeY - startY, ridgeX - startX) * 180) / Math.PI;
+  return [
+    svg("path", { class: "roof", d: `M${startX} ${startY}L${ridgeX} ${ridgeY}H${PLOT.right}` }),
+    plotText(startX + 8, startY - 11, "start", `memory: ${formatNumber(gb_per_s)} GB/s`, slope),
+    plotText(PLOT.right - 6, ridgeY - 7, "end", `compute: ${formatNumber(gflop_per_s)} GFLOP/s`),
+  ];
+}
+
+/** @param {RoofPoint} point */
+function describePoint({ operation }) {
+  const { name, phase, share, gb_per_s, gflop_per_s, bound, of_ceiling } = operation;
+  return [
+    `${name} (${phase})`,
+    `${formatShare(share)} of the time`,
+    `${formatNumber(gb_per_s)} GB/s, ${formatNumber(gflop_per_s)} GFLOP/s`,
+    bound ? `${formatShare(of_ceiling)} of the ${bound} ceiling` : "",
+  ];
+}
+
+/**
+ * Dots, and labels for the largest where they fit.
+ * @param {RoofPoint[]} points
+ * @param {LogScale} x
+ * @param {LogScale} y
+ */
+function roofDots(points, x, y) {
+  /** @type {{ cx: number, cy: number }[]} */
+  const labelled = [];
+  const dots = points.map((point) => {
+    const { name, phase, share } = point.operation;
+    const place = {
+      cx: x.at(point.intensity),
+      cy: y.at(point.gflop_per_s),
+      r: 3 + 15 * share ** 0.5,
+    };
+    const fits = labelled.every(
+      ({ cx, cy }) => Math.abs(cx - place.cx) > 90 || Math.abs(cy - place.cy) > 12,
+    );
+    const hasLabel = fits && labelled.length < LABELLED_POINTS && labelled.push(place) > 0;
+    const dot = withTooltip(svg("circle", { ...place, style: tint(phase) }), () =>
+      describePoint(point),
+    );
+    const label =
+      hasLabel && plotText(place.cx + place.r + 4, place.cy + 4, "start", name.slice(0, 24));
+    return { dot, label };
+  });
+  return [
+    ...dots.map(({ dot }) => dot),
+    svg(
+      "g",
+      { class: "labels" },
+      dots.map(({ label }) => label),
+    ),
+  ];
+}
+
+/**
+ * Operations are averaged over ranks, so their ceilings are too.
+ * @param {Rank[]} ranks
+ * @param {"gb_per_s" | "gflop_per_s"} key
+ */
+function meanCeiling(ranks, key) {
+  const known = ranks.flatMap((rank) => rank.ceilings?.[key] || []);
+  return known.reduce((sum, value) => sum + value / known.length, 0);
+}
+
+/** @param {Analysis} analysis */
+export function rooflineSection({ operations, ranks }) {
+  const points = operations.flatMap((operation) => {
+    const { gb_per_s, gflop_per_s } = operation;
+    return gb_per_s && gflop_per_s
+      ? { intensity: gflop_per_s / gb_per_s, gflop_per_s, operation }
+      : [];
+  });
+  if (points.length === 0) {
+    return null;
+  }
+  const bandwidth = meanCeiling(ranks, "gb_per_s");
+  const peak = meanCeiling(ranks, "gflop_per_s");
+  const ridge = bandwidth && peak ? [{ intensity: peak / bandwidth, gflop_per_s: peak }] : [];
+  const extent = [...points, ...ridge];
+  const x = logScale(
+    extent.map((point) => point.intensity),
+    PLOT.left,
+    PLOT.right,
+  );
+  const y = logScale(
+    extent.map((point) => point.gflop_per_s),
+    PLOT.bottom,
+    PLOT.top,
+  );
+  const plot = svg(
+    "svg",
+    { class: "roofline", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img" },
+    roofAxes(x, y),
+    ridge.length > 0 && roofLine(x, y, bandwidth, peak),
+    roofDots(points, x, y),
+  );
+  const phases = new Set(points.map((point) => point.operation.phase));
+  const advice =
+    ridge.length > 0
+      ? "A large dot far below the line has most to gain."
+      : "The traces do not record the device's ceilings.";
+  const caption = note(`A dot is an operation, sized by its share of the time. ${advice}`);
+  return section(
+    "Roofline",
+    [...phases].map((phase) => swatch(phase)),
+    plot,
+    caption,
+  );
+}

@@ -1,0 +1,122 @@
+// What the server sends, as far as the page reads it: see docs/analysis.md and docs/trace-format.md.
+
+type Child = Node | string | null | undefined | false;
+type Attributes = Record<string, string | number | boolean | undefined | ((event: any) => void)>;
+
+type State = "compute" | "transfer" | "wait" | "copy";
+type Span = [start_us: number, duration_us: number, name: number, state: State];
+type Step = [
+  number: number,
+  start_us: number,
+  duration_us: number,
+  phase: string,
+  tokens: number | null,
+];
+type Interval = { start_us: number; end_us: number };
+
+interface Analysis {
+  profile: { id: string; time: string | null; trigger: string | null } | null;
+  warnings: string[];
+  duration_us: number;
+  summary: string;
+  findings: Finding[];
+  ranks: Rank[];
+  phases: Phase[];
+  operations: Operation[];
+  host_operations: { name: string; count: number; time_us: number; self_us: number }[];
+  collectives: Collective[];
+  requests: { count: number; slowest: SlowRequest[] } | null;
+  timeline: Timeline | null;
+}
+
+interface Finding {
+  kind: string;
+  rank: number | null;
+  cause: string | null;
+  cost_us: number;
+  share: number | null;
+  start_us: number | null;
+  message: string;
+  evidence: string[];
+  remedy: string;
+}
+
+interface Rank {
+  rank: number;
+  device: string | null;
+  span_us: number;
+  breakdown: Record<`${State | "idle"}_us`, number>;
+  ceilings: { gb_per_s: number | null; gflop_per_s: number | null } | null;
+}
+
+interface Phase {
+  phase: string;
+  steps: number;
+  tokens: number | null;
+  time_us: number;
+  median_step_us: number;
+  p99_step_us: number;
+  max_step_us: number;
+}
+
+interface Operation {
+  name: string;
+  phase: string;
+  count: number;
+  time_us: number;
+  share: number;
+  mean_us: number;
+  gb_per_s: number | null;
+  gflop_per_s: number | null;
+  bound: string | null;
+  of_ceiling: number | null;
+}
+
+interface Collective {
+  name: string;
+  count: number;
+  bytes: number | null;
+  time_us: number;
+  transfer_us: number | null;
+  wait_us: number | null;
+  last: { rank: number; count: number; wait_us: number }[];
+}
+
+interface SlowRequest extends Record<
+  `${"total" | "queue" | "prefill" | "decode" | "stall"}_us`,
+  number
+> {
+  id: string;
+  start_us: number;
+  prompt_tokens: number;
+  output_tokens: number;
+  cause: string;
+  message: string;
+  segments: [part: string, start_us: number, duration_us: number][];
+}
+
+interface Timeline {
+  bin_us: number;
+  bins: number;
+  ranks: ({ rank: number } & Record<State, number[]>)[];
+  counters: Record<"running" | "waiting" | "kv_used", number[]> | null;
+  steps: Step[];
+  names: string[];
+  windows: (Interval & { label: string; ranks: { rank: number; spans: Span[] }[] })[];
+}
+
+interface Manifest {
+  id: string;
+  time: string;
+  trigger: string;
+  reason: string | null;
+  first_step: number | null;
+  last_step: number | null;
+  ranks: { rank: number; bytes: number; error: string | null }[];
+  files: Record<string, string>;
+}
+
+interface ProfileStatus {
+  state: "idle" | "armed" | "recording" | "writing";
+  ranks: { device: string; device_name?: string }[];
+}
