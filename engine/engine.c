@@ -66,7 +66,7 @@ struct engine *engine_create(const struct engine_options *options,
         error_set(error, "out of memory");
         return NULL;
     }
-    atomic_init(&trace->written, 0);
+    memset(trace, 0, offsetof(struct trace_ring, events));
     engine->trace = trace;
     engine->listener = *listener;
     engine->launch = (struct generation_options){.setup = &engine->setup,
@@ -256,6 +256,10 @@ void engine_cancel(struct engine *engine, struct sequence *sequence) {
     scheduler_cancel(engine->scheduler, sequence);
 }
 
+void engine_forget_prefixes(struct engine *engine) {
+    scheduler_forget_prefixes(engine->scheduler);
+}
+
 struct engine_status engine_status(const struct engine *engine) {
     struct scheduler_counts counts = {.max_sequence_tokens = engine->setup.limits.max_model_len};
     if (engine->scheduler) {
@@ -274,6 +278,7 @@ struct engine_status engine_status(const struct engine *engine) {
         .finished_steps = counts.applied_steps,
         .running = counts.running,
         .waiting = counts.waiting,
+        .block_size = engine->setup.limits.block_size,
         .block_count = engine->scheduler_options.block_count,
         .blocks_in_use = counts.blocks_in_use,
         .preemptions = counts.preemptions,

@@ -99,6 +99,7 @@ struct engine_status {
     int64_t finished_steps;
     int32_t running;
     int32_t waiting;
+    int32_t block_size;
     int32_t block_count;
     int32_t blocks_in_use;
     int64_t preemptions;
@@ -132,6 +133,9 @@ engine_submit(struct engine *engine, const struct engine_request *request, struc
 
 /* No output for the sequence follows, and its handle is void. */
 void engine_cancel(struct engine *engine, struct sequence *sequence);
+
+/* Empties the prefix cache, once the engine has been ready. Running sequences are not disturbed. */
+void engine_forget_prefixes(struct engine *engine);
 
 struct engine_status engine_status(const struct engine *engine);
 

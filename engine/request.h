@@ -79,5 +79,6 @@ struct engine_output {
     bool is_prompt;              /* a scored prompt token: each comes once, in order, first */
     enum finish_reason finish;   /* FINISH_STOP: this token is one of the stop tokens */
     int32_t cached_tokens;       /* of the prompt, found in the prefix cache */
+    int64_t admitted_ns;         /* when the sequence was first scheduled */
     const char *failure; /* with FINISH_FAILED, which has no sample: what to tell the user */
 };

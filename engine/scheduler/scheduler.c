@@ -1,5 +1,6 @@
 #include "engine/scheduler/scheduler.h"
 
+#include "engine/base/clock.h"
 #include "engine/scheduler/state.h"
 
 #include <stdlib.h>
@@ -251,6 +252,7 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence, struct
     sequence->planned_length = hits * limits->block_size;
     if (sequence->cached_tokens < 0) {
         sequence->cached_tokens = sequence->planned_length;
+        sequence->admitted_ns = clock_now_ns();
     }
     sequence->slot = scheduler->free_slots[--scheduler->free_slot_count];
     scheduler->suspect = is_suspect ? sequence : scheduler->suspect;
@@ -330,6 +332,7 @@ static void deliver(struct scheduler *scheduler, struct sequence *sequence,
         .sample = sample,
         .is_prompt = is_prompt,
         .cached_tokens = sequence->cached_tokens,
+        .admitted_ns = sequence->admitted_ns,
     };
     if (!is_prompt) {
         output.finish = sequence_append(sequence, sample->token);
@@ -363,6 +366,10 @@ int32_t scheduler_apply(struct scheduler *scheduler, const struct sample *sample
         release_if_drained(scheduler, flight->sequence);
     }
     return next - samples;
+}
+
+void scheduler_forget_prefixes(struct scheduler *scheduler) {
+    block_pool_forget(scheduler->pool);
 }
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler) {

@@ -57,6 +57,8 @@ int32_t scheduler_apply(struct scheduler *scheduler, const struct sample *sample
  * `failure`. */
 void scheduler_recover(struct scheduler *scheduler, const char *failure);
 
+void scheduler_forget_prefixes(struct scheduler *scheduler);
+
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler);
 
 /* Accounts for every block and slot. Slow: for tests. */

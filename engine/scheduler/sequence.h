@@ -28,6 +28,7 @@ struct sequence {
     int32_t steps_in_flight;
     int32_t slot;
     int64_t arrival;
+    int64_t admitted_ns;    /* the first time */
     int32_t reached_length; /* the most positions that finished steps have ever covered */
     int32_t failures;       /* of the ranks, with it in flight, since that last grew */
 

@@ -58,6 +58,9 @@ struct trace_event {
 
 struct trace_ring {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t written;
+    /* Of all the spans that were ever closed, by kind. */
+    _Atomic int64_t total_counts[TRACE_KIND_COUNT];
+    _Atomic int64_t total_ns[TRACE_KIND_COUNT];
     /* The place after the newest holds the open span, which shows where a hung writer is. */
     _Alignas(CACHE_LINE_BYTES) struct trace_event events[TRACE_RING_EVENTS];
 };
@@ -85,9 +88,18 @@ static inline void trace_open(struct trace_ring *ring, const struct trace_event 
     ring->events[trace_position(ring) % TRACE_RING_EVENTS] = *event;
 }
 
+/* With one writer, a sum needs no locked instruction. */
+static inline void trace_add(_Atomic int64_t *total, int64_t amount) {
+    atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + amount,
+                          memory_order_relaxed);
+}
+
 static inline void trace_close(struct trace_ring *ring, int64_t end_ns) {
     uint64_t position = trace_position(ring);
-    ring->events[position % TRACE_RING_EVENTS].end_ns = end_ns;
+    struct trace_event *event = &ring->events[position % TRACE_RING_EVENTS];
+    event->end_ns = end_ns;
+    trace_add(&ring->total_counts[event->kind], 1);
+    trace_add(&ring->total_ns[event->kind], end_ns - event->start_ns);
     atomic_store_explicit(&ring->written, position + 1, memory_order_release);
 }
 
