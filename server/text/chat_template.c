@@ -11,9 +11,15 @@ enum {
     MAX_SOURCE_BYTES = 1 << 20
 };
 
+struct program {
+    char *source;
+    struct jinja *jinja; /* NULL: there is none */
+};
+
 struct chat_template {
-    struct jinja *jinja;
-    cJSON *defaults; /* the variables that a render has unless it is given others */
+    struct program plain;
+    struct program tool_use; /* for requests with tools, where the model has a second template */
+    cJSON *defaults;         /* the variables that a render has unless it is given others */
 };
 
 /* Leaves `*json` NULL where there is no such file. */
@@ -88,7 +94,7 @@ static bool load_defaults(struct chat_template *chat_template, const char *direc
 
 /* `origin` says where the source is from, for errors. */
 static bool compile_text(const char *source, size_t length, const char *origin,
-                         struct jinja **jinja, struct error *error) {
+                         struct program *program, struct error *error) {
     if (length > MAX_SOURCE_BYTES) {
         return FAIL(error, "%s is over the limit of %d bytes", origin, MAX_SOURCE_BYTES);
     }
@@ -96,58 +102,70 @@ static bool compile_text(const char *source, size_t length, const char *origin,
         return FAIL(error, "%s is not UTF-8", origin);
     }
     size_t skipped = strncmp(source, UTF8_BOM, UTF8_BOM_BYTES) == 0 ? UTF8_BOM_BYTES : 0;
-    *jinja = jinja_compile(source + skipped, length - skipped, error);
-    return *jinja || FAIL_CONTEXT(error, "%s", origin);
+    program->source = strdup(source + skipped);
+    if (!program->source) {
+        return FAIL_MEMORY(error);
+    }
+    program->jinja = jinja_compile(source + skipped, length - skipped, error);
+    return program->jinja || FAIL_CONTEXT(error, "%s", origin);
 }
 
-static bool compile_file(const char *path, struct jinja **jinja, struct error *error) {
+static bool compile_file(const char *path, struct program *program, struct error *error) {
     struct buffer source = buffer_make(MAX_SOURCE_BYTES);
     bool ok = file_read_text(path, &source, error) &&
-              compile_text(buffer_text(&source), source.length, path, jinja, error);
+              compile_text(buffer_text(&source), source.length, path, program, error);
     buffer_free(&source);
     return ok;
 }
 
-static bool compile_override(const char *override, struct jinja **jinja, struct error *error) {
+static bool compile_override(const char *override, struct program *program, struct error *error) {
     if (file_exists(override)) {
-        return compile_file(override, jinja, error);
+        return compile_file(override, program, error);
     }
     if (!strstr(override, "{{") && !strstr(override, "{%")) {
         return FAIL(error, "the chat template '%.300s' looks like a path, but no such file exists",
                     override);
     }
-    return compile_text(override, strlen(override), "the given chat template", jinja, error);
+    return compile_text(override, strlen(override), "the given chat template", program, error);
+}
+
+static const char *find_named(const cJSON *entry, const char *wanted) {
+    for (const cJSON *named = entry->child; named; named = named->next) {
+        const char *name = json_get_string(named, "name");
+        if (name && strcmp(name, wanted) == 0) {
+            return json_get_string(named, "template");
+        }
+    }
+    return NULL;
 }
 
 /* The config's entry is a string, or a list of objects with a name and a template. */
-static bool compile_entry(const cJSON *entry, struct jinja **jinja, struct error *error) {
+static bool compile_entry(const cJSON *entry, struct chat_template *chat_template,
+                          struct error *error) {
     static const char origin[] = "the chat_template of tokenizer_config.json";
-    const char *source = cJSON_GetStringValue(entry);
-    for (const cJSON *named = entry->child; named; named = named->next) {
-        const char *name = json_get_string(named, "name");
-        if (name && strcmp(name, "default") == 0) {
-            source = json_get_string(named, "template");
-        }
-    }
-    if (!source) {
+    const char *plain = cJSON_IsString(entry) ? entry->valuestring : find_named(entry, "default");
+    const char *tool_use = find_named(entry, "tool_use");
+    if (!plain) {
         return FAIL(error, "%s is neither a string nor a list with a template named \"default\"",
                     origin);
     }
-    return compile_text(source, strlen(source), origin, jinja, error);
+    return compile_text(plain, strlen(plain), origin, &chat_template->plain, error) &&
+           (!tool_use ||
+            compile_text(tool_use, strlen(tool_use), origin, &chat_template->tool_use, error));
 }
 
-/* Leaves `*jinja` NULL where the model has no template. */
-static bool compile_own(const char *directory, const cJSON *config, struct jinja **jinja,
-                        struct error *error) {
+/* Compiles nothing where the model has no template. */
+static bool compile_own(const char *directory, const cJSON *config,
+                        struct chat_template *chat_template, struct error *error) {
     char path[PATH_MAX];
     if (!path_format(path, error, "%s/chat_template.jinja", directory)) {
         return false;
     }
     if (file_exists(path)) {
-        return compile_file(path, jinja, error);
+        return compile_file(path, &chat_template->plain, error);
     }
     const cJSON *entry = json_get(config, "chat_template");
-    return !entry || compile_entry(entry, jinja, error);
+    return !entry || compile_entry(entry, chat_template, error);
 }
 
 bool chat_template_load(const char *directory, const char *override, struct chat_template **loaded,
@@ -160,10 +178,10 @@ bool chat_template_load(const char *directory, const char *override, struct chat
     cJSON *config = NULL;
     bool ok = read_optional(directory, "tokenizer_config.json", &config, error) &&
               load_defaults(chat_template, directory, config, error) &&
-              (override ? compile_override(override, &chat_template->jinja, error)
-                        : compile_own(directory, config, &chat_template->jinja, error));
+              (override ? compile_override(override, &chat_template->plain, error)
+                        : compile_own(directory, config, chat_template, error));
     cJSON_Delete(config);
-    if (ok && chat_template->jinja) {
+    if (ok && chat_template->plain.jinja) {
         *loaded = chat_template;
     } else {
         chat_template_destroy(chat_template);
@@ -171,15 +189,27 @@ bool chat_template_load(const char *directory, const char *override, struct chat
     return ok;
 }
 
+static void free_program(struct program *program) {
+    free(program->source);
+    jinja_destroy(program->jinja);
+}
+
 void chat_template_destroy(struct chat_template *chat_template) {
     if (chat_template) {
-        jinja_destroy(chat_template->jinja);
+        free_program(&chat_template->plain);
+        free_program(&chat_template->tool_use);
         cJSON_Delete(chat_template->defaults);
         free(chat_template);
     }
 }
 
+const char *chat_template_source(const struct chat_template *chat_template) {
+    return chat_template->plain.source;
+}
+
 bool chat_template_render(const struct chat_template *chat_template, const cJSON *variables,
                           struct buffer *prompt, struct error *error) {
-    return jinja_render(chat_template->jinja, chat_template->defaults, variables, prompt, error);
+    bool uses_tools = chat_template->tool_use.jinja && json_get(variables, "tools");
+    const struct program *program = uses_tools ? &chat_template->tool_use : &chat_template->plain;
+    return jinja_render(program->jinja, chat_template->defaults, variables, prompt, error);
 }

@@ -14,6 +14,9 @@ MUST_CHECK bool chat_template_load(const char *directory, const char *override,
                                    struct chat_template **loaded, struct error *error);
 void chat_template_destroy(struct chat_template *chat_template);
 
+/* The text of the template for requests without tools. */
+const char *chat_template_source(const struct chat_template *chat_template);
+
 /* Appends the prompt. Each member of the object `variables` is a variable of the template:
  * `messages`, `add_generation_prompt`, `tools` and whatever else. Steps, depth and memory are
  * bounded, and output by the buffer. A template's own exception fails with its message. */

@@ -358,6 +358,11 @@ def test_a_broken_file_is_named(tmp_path, files, cause):
     assert cause in load(tmp_path, files)["load_error"]
 
 
+def test_a_request_with_tools_gets_the_tool_use_template(tmp_path):
+    files = {CONFIG: {"chat_template": NAMED}}
+    assert load(tmp_path, files, None, {"tools": [TOOL]}) == {"output": "tools"}
+
+
 def test_special_tokens(tmp_path):
     config = {"bos_token": {"content": "B"}, "eos_token": "E", "pad_token": None}
     config |= {"add_bos_token": True, "additional_special_tokens": ["x", {"content": "y"}]}
