@@ -76,6 +76,20 @@ void buffer_printf(struct buffer *buffer, const char *format, ...) {
     }
 }
 
+void buffer_append_replacing(struct buffer *buffer, const char *bytes, size_t length,
+                             const char *pattern, const char *content) {
+    size_t width = strlen(pattern);
+    size_t done = 0;
+    for (size_t at = 0; at + width <= length; at++) {
+        if (at >= done && bytes[at] == pattern[0] && memcmp(bytes + at, pattern, width) == 0) {
+            buffer_append(buffer, bytes + done, at - done);
+            buffer_append_text(buffer, content);
+            done = at + width;
+        }
+    }
+    buffer_append(buffer, bytes + done, length - done);
+}
+
 void buffer_move(struct buffer *buffer, struct buffer *source) {
     buffer_append(buffer, source->data, source->length);
     buffer->failed |= source->failed;

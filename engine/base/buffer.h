@@ -32,6 +32,10 @@ void buffer_append(struct buffer *buffer, const void *bytes, size_t length);
 void buffer_append_text(struct buffer *buffer, const char *text);
 void buffer_printf(struct buffer *buffer, const char *format, ...) PRINTF_LIKE(2);
 
+/* Appends `bytes` with `content` in place of each `pattern`, which must not be empty. */
+void buffer_append_replacing(struct buffer *buffer, const char *bytes, size_t length,
+                             const char *pattern, const char *content);
+
 /* Appends all of `source`, and its failure if it has one, and clears it. */
 void buffer_move(struct buffer *buffer, struct buffer *source);
 

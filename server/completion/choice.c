@@ -15,7 +15,7 @@ struct choice choice_make(const struct settings *settings, const struct prompt *
     return (struct choice){
         .settings = settings,
         .prompt = prompt,
-        .detokenizer = detokenizer_make(tokenizer, settings->skip_special_tokens),
+        .detokenizer = detokenizer_make_continuing(tokenizer, settings->skip_special_tokens),
         .held = buffer_make(MAX_PART_BYTES),
         .characters = prompt->echo_characters,
         .text = buffer_make(MAX_PART_BYTES),

@@ -107,10 +107,13 @@ static void find_offsets(struct prompt *prompt, const struct tokenizer *tokenize
         if (tokenizer) {
             detokenizer_push(&detokenizer, prompt_ids(prompt)[i], &piece);
         }
-        if (piece.length <= prompt->echo.length - at &&
-            memcmp(echo + at, buffer_text(&piece), piece.length) == 0) {
-            characters += utf8_character_count(echo + at, piece.length);
-            at += piece.length;
+        const char *text = buffer_text(&piece);
+        bool added_space = text[0] == ' ' && echo[at] != ' '; /* by SentencePiece */
+        size_t length = piece.length - added_space;
+        if (length <= prompt->echo.length - at &&
+            memcmp(echo + at, text + added_space, length) == 0) {
+            characters += utf8_character_count(echo + at, length);
+            at += length;
         }
     }
     prompt->echo_characters = utf8_character_count(echo, prompt->echo.length);

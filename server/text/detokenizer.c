@@ -1,5 +1,7 @@
 #include "server/text/detokenizer.h"
 
+#include "server/text/tokenizer/parts.h"
+
 #define REPLACEMENT_CHARACTER "\xef\xbf\xbd"
 
 /* Well-formed UTF-8, by first byte. The narrower second bytes rule out overlong forms, surrogates
@@ -46,8 +48,15 @@ static void push_byte(struct detokenizer *detokenizer, uint8_t byte, struct buff
     }
 }
 
-struct detokenizer detokenizer_make(const struct tokenizer *tokenizer, bool skip_special_tokens) {
+struct detokenizer detokenizer_make_continuing(const struct tokenizer *tokenizer,
+                                               bool skip_special_tokens) {
     return (struct detokenizer){.tokenizer = tokenizer, .skip_special_tokens = skip_special_tokens};
+}
+
+struct detokenizer detokenizer_make(const struct tokenizer *tokenizer, bool skip_special_tokens) {
+    struct detokenizer detokenizer = detokenizer_make_continuing(tokenizer, skip_special_tokens);
+    detokenizer.strips_space = tokenizer && tokenizer->strips_first_space;
+    return detokenizer;
 }
 
 void detokenizer_push(struct detokenizer *detokenizer, int32_t id, struct buffer *text) {
@@ -57,13 +66,19 @@ void detokenizer_push(struct detokenizer *detokenizer, int32_t id, struct buffer
     size_t length;
     const char *bytes = tokenizer_token_bytes(detokenizer->tokenizer, id, &length);
     for (size_t at = 0; at < length; at++) {
-        push_byte(detokenizer, bytes[at], text);
+        if (!(detokenizer->strips_space && bytes[at] == ' ')) {
+            push_byte(detokenizer, bytes[at], text);
+        }
+        detokenizer->strips_space = false;
     }
 }
 
 void detokenizer_finish(struct detokenizer *detokenizer, struct buffer *text) {
-    if (detokenizer->pending_length > 0) {
-        buffer_append_text(text, REPLACEMENT_CHARACTER);
+    /* Byte-level BPE replaces an unfinished character, and SentencePiece each of its bytes. */
+    for (int at = 0; at < detokenizer->pending_length; at++) {
+        if (at == 0 || !detokenizer->tokenizer->vocabulary.byte_level) {
+            buffer_append_text(text, REPLACEMENT_CHARACTER);
+        }
     }
     detokenizer->pending_length = 0;
 }

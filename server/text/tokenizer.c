@@ -1,7 +1,6 @@
 #include "server/text/tokenizer.h"
 
 #include "engine/base/utf8.h"
-#include "server/text/tokenizer/nfc.h"
 #include "server/text/tokenizer/parts.h"
 
 #include <string.h>
@@ -11,6 +10,7 @@ struct encoder {
     const struct tokenizer *tokenizer;
     struct buffer *ids;
     struct error *error;
+    bool at_start; /* nothing of the text has been encoded */
     struct buffer normalized;
     struct bpe_scratch scratch;
 };
@@ -24,8 +24,8 @@ static bool encode_word(void *context, const char *word, size_t length) {
 }
 
 static bool encode_words(struct encoder *encoder, const char *text, size_t length) {
-    return pretokenizer_split(&encoder->tokenizer->pretokenizer, text, length, encode_word, encoder,
-                              encoder->error);
+    return pretokenizer_split(&encoder->tokenizer->pretokenizer, text, length, encoder->at_start,
+                              encode_word, encoder, encoder->error);
 }
 
 /* Appends the added tokens of a text, and gives what lies between them to the next step. */
@@ -36,6 +36,7 @@ static bool encode_around(struct encoder *encoder, const struct added_tokens *to
         if (match.start > done && !next(encoder, text + done, match.start - done)) {
             return false;
         }
+        encoder->at_start = false;
         if (match.id >= 0) {
             buffer_append(encoder->ids, &match.id, sizeof match.id);
         }
@@ -46,8 +47,10 @@ static bool encode_around(struct encoder *encoder, const struct added_tokens *to
 
 static bool normalize_and_encode(struct encoder *encoder, const char *text, size_t length) {
     const struct tokenizer *tokenizer = encoder->tokenizer;
-    if (tokenizer->nfc) {
-        if (!nfc_normalize(text, length, &encoder->normalized)) {
+    if (tokenizer->normalizer.step_count > 0) {
+        buffer_clear(&encoder->normalized);
+        buffer_append(&encoder->normalized, text, length);
+        if (!normalizer_apply(&tokenizer->normalizer, &encoder->normalized)) {
             return FAIL_MEMORY(encoder->error);
         }
         text = encoder->normalized.data;
@@ -66,7 +69,8 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
         .tokenizer = tokenizer,
         .ids = ids,
         .error = error,
-        .normalized = buffer_make(SIZE_MAX),
+        .at_start = true,
+        .normalized = buffer_make(MAX_NORMALIZED_BYTES),
     };
     if (add_special_tokens) {
         buffer_append(ids, tokenizer->leading_ids.data, tokenizer->leading_ids.length);

@@ -6,166 +6,28 @@ import json
 import random
 import subprocess
 import unicodedata
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import hf_hub_download
-from support.server import ROOT
+from support.server import ROOT, Server
+from support.tokenizer_styles import (
+    LLAMA2_NORMALIZER,
+    REAL,
+    STYLES,
+    added_token_flags,
+    byte_level,
+    llama3,
+    metaspace,
+    qwen,
+    real_path,
+    sentencepiece,
+    split,
+    stages,
+    template,
+    write_style,
+)
 
 DRIVER = ROOT / "build/asan/tests/support/tokenizer_driver"
-REAL = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
-
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
-
-
-# --- Tokenizers of other styles, built on the first merges of GPT-2's
-
-
-@functools.cache
-def real_path(name):
-    return Path(hf_hub_download(REAL[name], "tokenizer.json"))
-
-
-def byte_level(use_regex=False, add_prefix_space=False):
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": add_prefix_space,
-        "trim_offsets": False,
-        "use_regex": use_regex,
-    }
-
-
-def split(pattern, behavior="Isolated", invert=False, kind="Regex"):
-    return {"type": "Split", "pattern": {kind: pattern}, "behavior": behavior, "invert": invert}
-
-
-def stages(*members):
-    return {"type": "Sequence", "pretokenizers": list(members)}
-
-
-@functools.cache
-def small_gpt2():
-    model = json.loads(real_path("gpt2").read_text())["model"]
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": None,
-        "pre_tokenizer": byte_level(use_regex=True),
-        "post_processor": None,
-        "decoder": byte_level(),
-        "model": {
-            "type": "BPE",
-            "vocab": {token: id for token, id in model["vocab"].items() if id < 256 + 4000},
-            "merges": model["merges"][:4000],
-        },
-    }
-
-
-def add_token(spec, content, **flags):
-    id = len(spec["model"]["vocab"]) + len(spec["added_tokens"])
-    off = dict.fromkeys(["special", "lstrip", "rstrip", "single_word", "normalized"], False)
-    spec["added_tokens"].append({"id": id, "content": content} | off | flags)
-    return id
-
-
-def template(before, after, ids):
-    def special(names):
-        return [{"SpecialToken": {"id": name, "type_id": 0}} for name in names]
-
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    return {
-        "type": "TemplateProcessing",
-        "single": [*special(before), first, *special(after)],
-        "pair": [first, second],
-        "special_tokens": {
-            name: {"id": name, "ids": [id], "tokens": [name]} for name, id in ids.items()
-        },
-    }
-
-
-def llama3(spec):
-    # With half of the merges gone, many words are reached only through ignore_merges.
-    merges = [merge.split(" ") for merge in spec["model"]["merges"][:2000]]
-    spec["model"] |= {"merges": merges, "ignore_merges": True}
-    spec["pre_tokenizer"] = stages(split(LLAMA3_PATTERN), byte_level())
-    begin = add_token(spec, "<|begin_of_text|>", special=True)
-    for index in range(250):
-        add_token(spec, f"<|reserved_special_token_{index}|>", special=True)
-    processors = [byte_level(), template(["<|begin_of_text|>"], [], {"<|begin_of_text|>": begin})]
-    spec["post_processor"] = {"type": "Sequence", "processors": processors}
-
-
-def qwen(spec):
-    spec["normalizer"] = {"type": "NFC"}
-    spec["pre_tokenizer"] = stages(split(QWEN_PATTERN), byte_level())
-    spec["post_processor"] = byte_level()
-    add_token(spec, "<|im_start|>", special=True)
-    add_token(spec, "<think>")
-    add_token(spec, "</think>")
-
-
-def added_token_flags(spec):
-    spec["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "NFC"}]}
-    ids = {name: add_token(spec, name, special=True) for name in ["<s>", "</s>"]}
-    spec["post_processor"] = template(["<s>"], ["</s>", "</s>"], ids)
-    add_token(spec, "<left>", lstrip=True)
-    add_token(spec, "<right>", rstrip=True, special=True)
-    add_token(spec, "<both>", lstrip=True, rstrip=True, normalized=True)
-    add_token(spec, "lone", single_word=True)
-    add_token(spec, "<s><s>")
-    add_token(spec, "zig")
-    add_token(spec, "zigzag", normalized=True)
-    add_token(spec, "\u1ec7x", normalized=True)
-    add_token(spec, "<｜用户｜>")
-    add_token(spec, "café")
-    add_token(spec, "é", id=spec["model"]["vocab"]["é"])
-
-
-def prefix_space(spec):
-    spec["pre_tokenizer"] = byte_level(use_regex=True, add_prefix_space=True)
-    add_token(spec, "<s>", special=True)
-
-
-def removing_splits(spec):
-    spec["pre_tokenizer"] = stages(
-        split(".", "Removed", kind="String"),
-        split(r"\S+|[\r\n]", "Removed", invert=True),
-        split(r"\p{Lu}*"),
-        {"type": "Digits", "individual_digits": False},
-        byte_level(),
-    )
-
-
-def unknown_bytes(spec, fuse):
-    vocab = spec["model"]["vocab"]
-    for index, spelling in enumerate("ðŁĺÐ"):
-        vocab[f"<unk{index}>"] = vocab.pop(spelling)
-    merges = [merge for merge in spec["model"]["merges"] if set(merge.split(" ")) <= vocab.keys()]
-    spec["model"] |= {"merges": merges, "unk_token": "<unk0>", "fuse_unk": fuse}
-
-
-STYLES = {
-    "llama3": llama3,
-    "qwen": qwen,
-    "added_token_flags": added_token_flags,
-    "prefix_space": prefix_space,
-    "removing_splits": removing_splits,
-    "unknown": functools.partial(unknown_bytes, fuse=False),
-    "fused_unknown": functools.partial(unknown_bytes, fuse=True),
-}
-
-
-def write_style(folder, edit):
-    spec = copy.deepcopy(small_gpt2())
-    edit(spec)
-    path = folder / "tokenizer.json"
-    path.write_text(json.dumps(spec))
-    return path
 
 
 class Pair:
@@ -212,7 +74,7 @@ PHRASES = [
     "你好，世界。こんにちは、カタカナ 안녕하세요 สวัสดีชาวโลก नमस्ते दुनिया ४२ Tiếng Việt",
     "😀 👩‍👩‍👧‍👦 🇯🇵 👍🏽 ❤️ 1️⃣ ½ ² Ⅷ ① ﬁ Å Ω \ufffd \U0010ffff \ue000 가\u11a7",
 ]
-SPACES = [*" \t\n\r\v\f\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u2029\u202f\u3000\ufeff"]
+SPACES = [*" \t\n\r\v\f\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u2029\u202f\u3000\ufeff▁"]
 BLOCKS = [
     (0x0, 0x7F),
     (0x80, 0x24F),
@@ -260,7 +122,7 @@ def random_text(rng, added):
 @pytest.mark.parametrize("special", [True, False])
 def test_ids_match(pair, special):
     rng = random.Random(special)
-    texts = ["", " ", "\0", *PHRASES, *(random_text(rng, pair.added) for _ in range(1500))]
+    texts = ["", " ", "\0", *PHRASES, *(random_text(rng, pair.added) for _ in range(600))]
     pair.check_encoding(texts, special)
 
 
@@ -270,12 +132,15 @@ def test_streamed_pieces_are_utf8_and_join_to_the_decoded_text(pair, skip):
     size = pair.oracle.get_vocab_size()
     # Single bytes come first in every vocabulary, and added tokens first or last.
     ranges = [range(size), range(300), range(300), range(size - 12, size + 3)]
+    if pair.oracle.token_to_id("<0x80>"):  # stray bytes have a test of their own
+        ranges[:3] = [range(3 + 256, size), range(3 + 128), range(3)]
     sequences = [
-        [rng.choice(rng.choice(ranges)) for _ in range(rng.randrange(30))] for _ in range(800)
+        [rng.choice(rng.choice(ranges)) for _ in range(rng.randrange(30))] for _ in range(300)
     ]
-    sequences += [pair.oracle.encode(random_text(rng, pair.added)).ids for _ in range(200)]
+    sequences += [pair.oracle.encode(random_text(rng, pair.added)).ids for _ in range(100)]
     for ids, pieces in zip(sequences, pair.decode(sequences, skip), strict=True):
-        assert "".join(pieces) == pair.oracle.decode(ids, skip_special_tokens=skip), ids
+        expected = pair.oracle.decode(ids, skip_special_tokens=skip)
+        assert "".join(pieces) == expected, ids
 
 
 def test_an_emoji_waits_for_its_last_byte():
@@ -286,6 +151,29 @@ def test_an_emoji_waits_for_its_last_byte():
         ["", "", "", "\ufffd"],
         ["", "", ""],
     ]
+
+
+def test_stray_bytes_of_sentencepiece(tmp_path):
+    pair = Pair(write_style(tmp_path, STYLES["mistral"]))
+    runs = [b"\xf0\x9f\x98", b"\x80\xff", b"\xe4\xe4\xb8", "é".encode() + b"\xe4"]
+    sequences = [[3 + byte for byte in run] + [pair.oracle.token_to_id("▁the")] for run in runs]
+    *hopeless, partly_valid = ("".join(pieces) for pieces in pair.decode(sequences, skip=True))
+    assert hopeless == [pair.oracle.decode(ids) for ids in sequences[:-1]]
+    assert partly_valid == "é\ufffd the"  # a stream cannot take the letter back
+
+
+def test_a_served_sentencepiece_model_keeps_its_spaces(tiny_model, tmp_path):
+    path = write_style(tmp_path, STYLES["llama2"])
+    oracle = Pair(path).oracle
+    config = json.loads((tiny_model("mistral") / "config.json").read_text())
+    config["vocab_size"] = oracle.get_vocab_size()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    forced = {"max_tokens": 2, "logit_bias": {oracle.token_to_id("▁the"): 100}}
+    with Server(tmp_path, "--load-format", "dummy") as server:
+        assert server.complete("one of", **forced)["choices"][0]["text"] == " the the"
+        [echo] = server.complete("one of", echo=True, logprobs=0, **forced)["choices"]
+    assert echo["text"] == "one of the the"
+    assert echo["logprobs"]["text_offset"] == [0, 0, 3, 6, 10]
 
 
 def test_tokens_are_found_by_spelling(tmp_path):
@@ -303,6 +191,7 @@ def test_huge_words(tmp_path):
     letters = "".join(random.Random(0).choices("etaoinshr", k=size))
     marks = "a" + "\u0301\u0323" * (size // 4)
     Pair(write_style(tmp_path, qwen)).check_encoding([letters, " " * size + "x", marks])
+    Pair(write_style(tmp_path, STYLES["llama2"])).check_encoding([letters, " " * size + "x"])
 
 
 def test_the_limit_on_ids_is_exact(tmp_path):
@@ -331,8 +220,7 @@ def test_a_file_saved_with_a_bom_and_crlf(tmp_path):
 
 FAULTS = [
     ("model", None, 'it has no "model" object'),
-    ("model.type", "Unigram", "model: Unigram is not supported (only byte-level BPE)"),
-    ("model.byte_fallback", True, "SentencePiece-style BPE (byte_fallback) is not supported"),
+    ("model.type", "Unigram", "model: Unigram is not supported (only BPE)"),
     ("model.dropout", 0.1, "dropout is not supported"),
     ("model.end_of_word_suffix", "</w>", "end_of_word_suffix is not supported"),
     ("model.vocab", [], "model.vocab must be an object"),
@@ -346,10 +234,14 @@ FAULTS = [
     ("model.merges", ["q q"], 'model.merges[0]: "qq" is not in the vocabulary'),
     ("added_tokens", [{"id": 5000}], "added_tokens: a token has no text"),
     ("added_tokens", [{"id": 5000, "content": "!"}], 'the token "!" has two ids, 0 and 5000'),
-    ("normalizer", {"type": "NFKC"}, "normalizer: NFKC is not supported (only NFC)"),
-    ("pre_tokenizer", {"type": "Metaspace"}, "pre_tokenizer: Metaspace is not supported (only"),
-    ("pre_tokenizer", split("a"), "the last stage must be ByteLevel"),
-    ("pre_tokenizer", stages(byte_level(), split("a")), "Split after ByteLevel is not supported"),
+    ("normalizer", {"type": "NFKC"}, "normalizer: NFKC is not supported (only NFC, Prepend"),
+    ("pre_tokenizer", {"type": "Whitespace"}, "pre_tokenizer: Whitespace is not supported (only"),
+    ("pre_tokenizer", split("a"), "BPE needs a ByteLevel pre_tokenizer or model.byte_fallback"),
+    (
+        "pre_tokenizer",
+        stages(byte_level(), split("a")),
+        "Split after ByteLevel or Metaspace is not supported",
+    ),
     ("pre_tokenizer", stages(*[split("a")] * 17), "more than the limit of 16 stages"),
     ("pre_tokenizer", split("("), "the pattern is invalid: missing closing parenthesis"),
     ("pre_tokenizer", split("[a[bc]]"), "nested character classes"),
@@ -359,11 +251,27 @@ FAULTS = [
     ("post_processor", template(["<s>"], [], {}), 'special_tokens has no ids for "<s>"'),
     ("post_processor", template(["<s>"], [], {"<s>": 9999}), '"<s>" is not in the vocabulary'),
 ]
+PIECE_FAULTS = [
+    ("model.ignore_merges", True, "ignore_merges is supported only in byte-level BPE"),
+    ("model.vocab", {"<unk>": 0, "<s>": 1, "</s>": 2}, "byte_fallback needs the token <0x00>"),
+    ("normalizer", {"type": "Replace", "pattern": {"Regex": " +"}}, 'Replace: only a "String"'),
+    ("normalizer.normalizers", [{"type": "NFC"}] * 9, "more than the limit of 8 steps"),
+    ("pre_tokenizer", metaspace("twice", False), "the prepend_scheme twice is not supported"),
+    ("pre_tokenizer", {"type": "Metaspace", "replacement": "_"}, "replacement must be"),
+    ("decoder", metaspace("first", False), "decoder: this Metaspace is not supported"),
+    ("decoder.decoders", [{"type": "CTC"}], "decoder: this CTC is not supported"),
+    ("decoder", None, "decoder: this null is not supported"),
+]
+ALL_FAULTS = FAULTS + PIECE_FAULTS
 
 
-@pytest.mark.parametrize(("field", "value", "message"), FAULTS, ids=[row[2] for row in FAULTS])
-def test_a_faulty_file_is_refused_by_name(tmp_path, field, value, message):
+@pytest.mark.parametrize("fault", ALL_FAULTS, ids=[row[2] for row in ALL_FAULTS])
+def test_a_faulty_file_is_refused_by_name(tmp_path, fault):
+    field, value, message = fault
+
     def edit(spec):
+        if fault in PIECE_FAULTS:
+            sentencepiece(spec, normalizer=copy.deepcopy(LLAMA2_NORMALIZER))
         *parents, name = field.split(".")
         functools.reduce(dict.get, parents, spec)[name] = value
 

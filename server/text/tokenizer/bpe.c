@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 struct bpe_merge {
     int32_t left;
@@ -13,7 +14,8 @@ struct bpe_merge {
     uint32_t rank; /* from 1, and the lowest goes first; 0 is a free slot, or no merge */
 };
 
-/* A word is a list of symbols, which starts as one a byte. A merge unlinks the right one. */
+/* A word is a list of symbols, which starts as one a byte or, in a SentencePiece vocabulary, one a
+ * character. A merge unlinks the right one. */
 struct bpe_symbol {
     int32_t id;
     int32_t previous; /* -1 at either end */
@@ -101,25 +103,33 @@ static bool load_merges(struct bpe *bpe, const cJSON *merges, struct error *erro
     return ok;
 }
 
-/* The id of the model's own token for exactly these bytes, or -1. */
+/* The id of the model's own token with this spelling, or -1. */
+static int32_t find_own(const struct bpe *bpe, const char *spelling, size_t length) {
+    int32_t id = vocabulary_find(bpe->vocabulary, spelling, length);
+    return id >= 0 && !bpe->vocabulary->tokens[id].added_only ? id : -1;
+}
+
+/* The same for bytes that are yet to be spelled. */
 static int32_t find_bytes(const struct bpe *bpe, const char *bytes, size_t length,
                           struct buffer *spelling) {
     buffer_truncate(spelling, 0);
-    vocabulary_spell(bytes, length, spelling);
-    int32_t id = vocabulary_find(bpe->vocabulary, buffer_text(spelling), spelling->length);
-    return id >= 0 && !bpe->vocabulary->tokens[id].added_only ? id : -1;
+    vocabulary_spell(bpe->vocabulary, bytes, length, spelling);
+    return find_own(bpe, buffer_text(spelling), spelling->length);
 }
 
 static bool load_bytes(struct bpe *bpe, const char *unknown, struct error *error) {
     bpe->unknown_id = unknown ? vocabulary_find(bpe->vocabulary, unknown, strlen(unknown)) : -1;
     struct buffer spelling = buffer_make(SIZE_MAX);
     bool complete = true;
-    for (size_t byte = 0; byte < COUNT_OF(bpe->byte_ids); byte++) {
+    bool ok = true;
+    for (size_t byte = 0; ok && byte < COUNT_OF(bpe->byte_ids); byte++) {
         int32_t id = find_bytes(bpe, &(char){byte}, 1, &spelling);
         bpe->byte_ids[byte] = id >= 0 ? id : bpe->unknown_id;
         complete = complete && bpe->byte_ids[byte] >= 0;
+        ok = id >= 0 || bpe->vocabulary->byte_level ||
+             FAIL(error, "model.byte_fallback needs the token %s", buffer_text(&spelling));
     }
-    bool ok = !spelling.failed || FAIL_MEMORY(error);
+    ok = spelling.failed ? FAIL_MEMORY(error) : ok;
     buffer_free(&spelling);
     return ok && (complete || !unknown ||
                   FAIL(error, "model.unk_token \"%.80s\" is not in the vocabulary", unknown));
@@ -130,6 +140,9 @@ bool bpe_load(struct bpe *bpe, const cJSON *model, const struct vocabulary *voca
     bpe->vocabulary = vocabulary;
     bpe->fuse_unknown = cJSON_IsTrue(json_get(model, "fuse_unk"));
     bpe->ignore_merges = cJSON_IsTrue(json_get(model, "ignore_merges"));
+    if (bpe->ignore_merges && !vocabulary->byte_level) {
+        return FAIL(error, "model: ignore_merges is supported only in byte-level BPE");
+    }
     for (int32_t id = 0; id < vocabulary->size; id++) {
         bpe->longest_token_bytes =
             max_i64(bpe->longest_token_bytes, vocabulary->tokens[id].bytes_length);
@@ -211,13 +224,23 @@ static void merge_symbols(const struct bpe *bpe, struct bpe_scratch *scratch, in
     }
 }
 
+/* The id of the symbol at `*at`, which it moves past. A character that has no token falls back to
+ * its bytes. */
+static int32_t next_symbol(const struct bpe *bpe, const char *word, size_t *at) {
+    uint8_t byte = word[*at];
+    size_t width = bpe->vocabulary->byte_level ? 0 : utf8proc_utf8class[byte];
+    int32_t id = width > 0 ? find_own(bpe, word + *at, width) : -1;
+    *at += id >= 0 ? width : 1;
+    return id >= 0 ? id : bpe->byte_ids[byte];
+}
+
 /* Counts the word's first symbols, and writes them unless `symbols` is NULL. */
 static size_t start_symbols(const struct bpe *bpe, const char *word, size_t length,
                             struct bpe_symbol *symbols) {
     size_t count = 0;
     int32_t last_id = -1;
-    for (size_t at = 0; at < length; at++) {
-        int32_t id = bpe->byte_ids[(uint8_t)word[at]];
+    for (size_t at = 0; at < length;) {
+        int32_t id = next_symbol(bpe, word, &at);
         if (id < 0 || (bpe->fuse_unknown && id == bpe->unknown_id && id == last_id)) {
             continue;
         }

@@ -1,7 +1,6 @@
 /* Builds a tokenizer from the sections of a tokenizer.json. Its "truncation" and "padding" are left
  * unread: a prompt is never cut or padded silently. */
 #include "engine/base/json.h"
-#include "server/text/tokenizer/nfc.h"
 #include "server/text/tokenizer/parts.h"
 
 #include <stdlib.h>
@@ -39,11 +38,7 @@ static bool check_model(const cJSON *model, struct error *error) {
     }
     /* GPT-2's file is older than the "type" field. */
     if (json_get(model, "type") && !has_type(model, "BPE")) {
-        return FAIL(error, "model: %.80s is not supported (only byte-level BPE)", type_of(model));
-    }
-    if (cJSON_IsTrue(json_get(model, "byte_fallback"))) {
-        return FAIL(error, "model: SentencePiece-style BPE (byte_fallback) is not supported "
-                           "(only byte-level BPE)");
+        return FAIL(error, "model: %.80s is not supported (only BPE)", type_of(model));
     }
     if (cJSON_GetNumberValue(json_get(model, "dropout")) > 0) {
         return FAIL(error, "model: dropout is not supported; set it to null");
@@ -52,31 +47,54 @@ static bool check_model(const cJSON *model, struct error *error) {
     for (size_t row = 0; row < COUNT_OF(affixes); row++) {
         const char *affix = json_get_string(model, affixes[row]);
         if (affix && affix[0]) {
-            return FAIL(error, "model: %s is not supported (only byte-level BPE)", affixes[row]);
+            return FAIL(error, "model: %s is not supported", affixes[row]);
         }
     }
     return true;
 }
 
-static bool load_normalizer(struct tokenizer *tokenizer, const cJSON *normalizer,
-                            struct error *error) {
-    if (has_type(normalizer, "Sequence")) {
-        return load_each(tokenizer, json_get(normalizer, "normalizers"), load_normalizer, error);
-    }
-    if (normalizer && !has_type(normalizer, "NFC")) {
-        return FAIL(error, "normalizer: %.80s is not supported (only NFC)", type_of(normalizer));
-    }
-    tokenizer->nfc = normalizer != NULL;
-    return true;
-}
-
-static bool load_decoder(struct tokenizer *tokenizer, const cJSON *decoder, struct error *error) {
+static bool check_byte_level_decoder(const cJSON *decoder, struct error *error) {
     const cJSON *members = json_get(decoder, "decoders");
     if (has_type(decoder, "Sequence") && cJSON_GetArraySize(members) == 1) {
-        return load_each(tokenizer, members, load_decoder, error);
+        decoder = members->child;
     }
     return has_type(decoder, "ByteLevel") ||
            FAIL(error, "decoder: %.80s is not supported (only ByteLevel)", type_of(decoder));
+}
+
+/* What the vocabulary and the detokenizer do for SentencePiece. A file may leave out the last. */
+static const char PIECE_DECODERS[] =
+    "[{\"type\": \"Replace\", \"pattern\": {\"String\": \"" METASPACE "\"}, \"content\": \" \"},"
+    " {\"type\": \"ByteFallback\"}, {\"type\": \"Fuse\"},"
+    " {\"type\": \"Strip\", \"content\": \" \", \"start\": 1, \"stop\": 0}]";
+
+static bool load_piece_decoder(struct tokenizer *tokenizer, const cJSON *decoder,
+                               struct error *error) {
+    cJSON *steps = json_parse(PIECE_DECODERS, strlen(PIECE_DECODERS), error);
+    if (!steps) {
+        return false;
+    }
+    const cJSON *given = cJSON_GetArrayItem(json_get(decoder, "decoders"), 0);
+    const cJSON *step = steps->child;
+    for (; cJSON_Compare(given, step, true); step = step->next) {
+        given = given->next;
+    }
+    tokenizer->strips_first_space = !step;
+    bool ok = !given && !(step && step->next);
+    cJSON_Delete(steps);
+    return ok || FAIL(error, "decoder: this %.80s is not supported (only the Sequence %s)",
+                      type_of(given ? given : decoder), PIECE_DECODERS);
+}
+
+static bool load_decoding(struct tokenizer *tokenizer, const cJSON *root, struct error *error) {
+    const cJSON *decoder = json_get(root, "decoder");
+    if (tokenizer->pretokenizer.has_byte_level) {
+        return check_byte_level_decoder(decoder, error);
+    }
+    if (!cJSON_IsTrue(json_get(json_get(root, "model"), "byte_fallback"))) {
+        return FAIL(error, "BPE needs a ByteLevel pre_tokenizer or model.byte_fallback");
+    }
+    return load_piece_decoder(tokenizer, decoder, error);
 }
 
 /* The vocabulary has checked its content and id. */
@@ -90,12 +108,14 @@ static bool load_added_token(struct tokenizer *tokenizer, const cJSON *entry, st
     const char *content = json_get_string(entry, "content");
     bool normalized = cJSON_IsTrue(json_get(entry, "normalized"));
     struct added_tokens *set = normalized ? &tokenizer->normalized_tokens : &tokenizer->raw_tokens;
-    struct buffer composed = buffer_make(SIZE_MAX);
-    bool ok = normalized && tokenizer->nfc
-                  ? nfc_normalize(content, strlen(content), &composed) &&
-                        added_tokens_insert(set, composed.data, composed.length, token)
-                  : added_tokens_insert(set, content, strlen(content), token);
-    buffer_free(&composed);
+    struct buffer text = buffer_make(MAX_NORMALIZED_BYTES);
+    buffer_append_text(&text, content);
+    bool ok = (normalized ? normalizer_apply(&tokenizer->normalizer, &text) : !text.failed) &&
+              added_tokens_insert(set, text.data, text.length, token);
+    if (ok && normalized && !tokenizer->vocabulary.byte_level) { /* it has taken in a space */
+        ok = vocabulary_decode_as(&tokenizer->vocabulary, token.id, &text);
+    }
+    buffer_free(&text);
     return ok || FAIL_MEMORY(error);
 }
 
@@ -161,11 +181,13 @@ static bool load_sections(struct tokenizer *tokenizer, const cJSON *root, struct
     tokenizer->leading_ids = buffer_make(MAX_TEMPLATE_TOKENS * sizeof(int32_t));
     tokenizer->trailing_ids = tokenizer->leading_ids;
     return check_model(model, error) &&
-           load_normalizer(tokenizer, json_get(root, "normalizer"), error) &&
+           (normalizer_load(&tokenizer->normalizer, json_get(root, "normalizer"), error) ||
+            FAIL_CONTEXT(error, "normalizer")) &&
            (pretokenizer_load(&tokenizer->pretokenizer, json_get(root, "pre_tokenizer"), error) ||
             FAIL_CONTEXT(error, "pre_tokenizer")) &&
-           load_decoder(tokenizer, json_get(root, "decoder"), error) &&
-           vocabulary_load(&tokenizer->vocabulary, json_get(model, "vocab"), added_tokens, error) &&
+           load_decoding(tokenizer, root, error) &&
+           vocabulary_load(&tokenizer->vocabulary, json_get(model, "vocab"), added_tokens,
+                           tokenizer->pretokenizer.has_byte_level, error) &&
            load_each(tokenizer, added_tokens, load_added_token, error) &&
            bpe_load(&tokenizer->bpe, model, &tokenizer->vocabulary, error) &&
            load_post_processor(tokenizer, json_get(root, "post_processor"), error);

@@ -1,6 +1,7 @@
 #include "server/text/tokenizer/pretokenizer.h"
 
 #include "engine/base/json.h"
+#include "server/text/tokenizer/vocabulary.h"
 
 #include <string.h>
 
@@ -61,9 +62,34 @@ static bool compile_regex(struct pretokenizer_stage *stage, const char *pattern,
 
 static bool load_byte_level(struct pretokenizer_stage *stage, const cJSON *description,
                             struct error *error) {
-    stage->add_prefix_space = cJSON_IsTrue(json_get(description, "add_prefix_space"));
+    stage->space = " ";
+    stage->prefix =
+        cJSON_IsTrue(json_get(description, "add_prefix_space")) ? PREFIX_ALWAYS : PREFIX_NEVER;
     return cJSON_IsFalse(json_get(description, "use_regex")) ||
            compile_regex(stage, BYTE_LEVEL_PATTERN, error);
+}
+
+static bool load_metaspace(struct pretokenizer_stage *stage, const cJSON *description,
+                           struct error *error) {
+    static const char *const schemes[] = {
+        [PREFIX_NEVER] = "never", [PREFIX_FIRST] = "first", [PREFIX_ALWAYS] = "always"};
+    const char *replacement = json_get_string(description, "replacement");
+    if (!replacement || strcmp(replacement, METASPACE) != 0) {
+        return FAIL(error, "a Metaspace's replacement must be \"" METASPACE "\"");
+    }
+    stage->space = METASPACE;
+    const char *scheme = json_get_string(description, "prepend_scheme");
+    if (!scheme) { /* an older file */
+        scheme = cJSON_IsFalse(json_get(description, "add_prefix_space")) ? "never" : "always";
+    }
+    for (stage->prefix = 0; stage->prefix < COUNT_OF(schemes); stage->prefix++) {
+        if (strcmp(scheme, schemes[stage->prefix]) == 0) {
+            return cJSON_IsFalse(json_get(description, "split")) ||
+                   compile_regex(stage, METASPACE "[^" METASPACE "]*", error);
+        }
+    }
+    return FAIL(error, "the prepend_scheme %.80s is not supported (only never, first and always)",
+                scheme);
 }
 
 static bool load_digits(struct pretokenizer_stage *stage, const cJSON *description,
@@ -97,6 +123,7 @@ static const struct {
 } stage_types[] = {
     {"ByteLevel", load_byte_level},
     {"Digits", load_digits},
+    {"Metaspace", load_metaspace},
     {"Split", load_split},
 };
 
@@ -117,8 +144,9 @@ static bool load_stages(struct pretokenizer *pretokenizer, const cJSON *descript
         if (strcmp(type, stage_types[row].type) != 0) {
             continue;
         }
-        if (pretokenizer->has_byte_level) {
-            return FAIL(error, "%s after ByteLevel is not supported", type);
+        if (pretokenizer->stage_count > 0 &&
+            pretokenizer->stages[pretokenizer->stage_count - 1].space) {
+            return FAIL(error, "%s after ByteLevel or Metaspace is not supported", type);
         }
         if (pretokenizer->stage_count == PRETOKENIZER_MAX_STAGES) {
             return FAIL(error, "more than the limit of %d stages", PRETOKENIZER_MAX_STAGES);
@@ -127,7 +155,8 @@ static bool load_stages(struct pretokenizer *pretokenizer, const cJSON *descript
         return stage_types[row].load(&pretokenizer->stages[pretokenizer->stage_count++],
                                      description, error);
     }
-    return FAIL(error, "%.80s is not supported (only ByteLevel, Split, Digits and Sequence)",
+    return FAIL(error,
+                "%.80s is not supported (only ByteLevel, Metaspace, Split, Digits and Sequence)",
                 type ? type : "null");
 }
 
@@ -139,8 +168,7 @@ bool pretokenizer_load(struct pretokenizer *pretokenizer, const cJSON *descripti
     }
     /* The default would refuse a run of some million spaces, which is linear work. */
     pcre2_set_match_limit(pretokenizer->limits, INT32_MAX);
-    return load_stages(pretokenizer, description, error) &&
-           (pretokenizer->has_byte_level || FAIL(error, "the last stage must be ByteLevel"));
+    return !description || load_stages(pretokenizer, description, error);
 }
 
 void pretokenizer_free(struct pretokenizer *pretokenizer) {
@@ -158,7 +186,8 @@ struct splitter {
     void *context;
     struct error *error;
     pcre2_match_data *match;
-    struct buffer prefixed; /* only the last stage adds a space, so one serves */
+    const char *first;      /* where the whole text starts, or NULL */
+    struct buffer respaced; /* only the last stage writes spaces, so one serves */
 };
 
 static bool run_stage(struct splitter *splitter, int index, const char *text, size_t length);
@@ -191,6 +220,16 @@ static bool cut(struct splitter *splitter, int index, const char *text, size_t l
     return stage->drop_gaps || run_stage(splitter, index + 1, text + done, length - done);
 }
 
+static bool needs_prefix(const struct splitter *splitter, const struct pretokenizer_stage *stage,
+                         const char *text, size_t length) {
+    size_t width = strlen(stage->space);
+    if (text[0] == ' ' || (length >= width && memcmp(text, stage->space, width) == 0)) {
+        return false;
+    }
+    return stage->prefix == PREFIX_ALWAYS ||
+           (stage->prefix == PREFIX_FIRST && text == splitter->first);
+}
+
 static bool run_stage(struct splitter *splitter, int index, const char *text, size_t length) {
     if (length == 0) {
         return true;
@@ -198,29 +237,33 @@ static bool run_stage(struct splitter *splitter, int index, const char *text, si
     if (index == splitter->pretokenizer->stage_count) {
         return splitter->handler(splitter->context, text, length);
     }
-    if (!splitter->pretokenizer->stages[index].add_prefix_space || text[0] == ' ') {
+    const struct pretokenizer_stage *stage = &splitter->pretokenizer->stages[index];
+    if (!stage->space || (stage->prefix == PREFIX_NEVER && stage->space[0] == ' ')) {
         return cut(splitter, index, text, length);
     }
-    struct buffer *prefixed = &splitter->prefixed;
-    buffer_clear(prefixed);
-    buffer_append(prefixed, " ", 1);
-    buffer_append(prefixed, text, length);
-    return prefixed->failed ? FAIL_MEMORY(splitter->error)
-                            : cut(splitter, index, prefixed->data, prefixed->length);
+    struct buffer *respaced = &splitter->respaced;
+    buffer_clear(respaced);
+    if (needs_prefix(splitter, stage, text, length)) {
+        buffer_append_text(respaced, stage->space);
+    }
+    buffer_append_replacing(respaced, text, length, " ", stage->space);
+    return respaced->failed ? FAIL_MEMORY(splitter->error)
+                            : cut(splitter, index, respaced->data, respaced->length);
 }
 
 bool pretokenizer_split(const struct pretokenizer *pretokenizer, const char *text, size_t length,
-                        word_handler *handler, void *context, struct error *error) {
+                        bool is_first, word_handler *handler, void *context, struct error *error) {
     struct splitter splitter = {
         .pretokenizer = pretokenizer,
         .handler = handler,
         .context = context,
         .error = error,
         .match = pcre2_match_data_create(1, NULL),
-        .prefixed = buffer_make(SIZE_MAX),
+        .first = is_first ? text : NULL,
+        .respaced = buffer_make(SIZE_MAX),
     };
     bool ok = splitter.match ? run_stage(&splitter, 0, text, length) : FAIL_MEMORY(error);
     pcre2_match_data_free(splitter.match);
-    buffer_free(&splitter.prefixed);
+    buffer_free(&splitter.respaced);
     return ok;
 }

@@ -13,11 +13,19 @@ enum {
     PRETOKENIZER_MAX_STAGES = 16
 };
 
+/* Which pieces get a space before them, unless they start with one. */
+enum prefix_scheme {
+    PREFIX_NEVER,
+    PREFIX_FIRST, /* of the whole text, so not one that follows an added token */
+    PREFIX_ALWAYS
+};
+
 struct pretokenizer_stage {
     pcre2_code *pattern; /* NULL: no cuts */
     bool drop_matches;
     bool drop_gaps;
-    bool add_prefix_space;
+    const char *space; /* how it writes a space; NULL unless it must be the last stage */
+    enum prefix_scheme prefix;
 };
 
 struct pretokenizer {
@@ -27,7 +35,8 @@ struct pretokenizer {
     pcre2_match_context *limits;
 };
 
-/* Reads the "pre_tokenizer" into a zeroed one, which must be freed even after a failure. */
+/* Reads the "pre_tokenizer", which may be NULL, into a zeroed one, which must be freed even after a
+ * failure. */
 MUST_CHECK bool pretokenizer_load(struct pretokenizer *pretokenizer, const cJSON *description,
                                   struct error *error);
 void pretokenizer_free(struct pretokenizer *pretokenizer);
@@ -38,5 +47,5 @@ typedef bool word_handler(void *context, const char *word, size_t length);
 /* Hands over the words of valid UTF-8, none of them empty. Fails where the handler stops, and then
  * leaves the message to it. */
 MUST_CHECK bool pretokenizer_split(const struct pretokenizer *pretokenizer, const char *text,
-                                   size_t length, word_handler *handler, void *context,
-                                   struct error *error);
+                                   size_t length, bool is_first, word_handler *handler,
+                                   void *context, struct error *error);

@@ -3,6 +3,7 @@
 #include "engine/base/json.h"
 #include "engine/base/random.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
@@ -35,8 +36,13 @@ static int32_t byte_of_character(int32_t character) {
     return -1;
 }
 
-void vocabulary_spell(const char *bytes, size_t length, struct buffer *spelling) {
+void vocabulary_spell(const struct vocabulary *vocabulary, const char *bytes, size_t length,
+                      struct buffer *spelling) {
     for (size_t at = 0; at < length; at++) {
+        if (!vocabulary->byte_level) {
+            buffer_printf(spelling, "<0x%02X>", (uint8_t)bytes[at]);
+            continue;
+        }
         uint8_t encoded[4];
         size_t width = utf8proc_encode_char(character_of_byte(bytes[at]), encoded);
         buffer_append(spelling, encoded, width);
@@ -56,6 +62,15 @@ static void append_bytes(const char *spelling, size_t length, struct buffer *tex
             return;
         }
         buffer_append(text, &(uint8_t){byte}, 1);
+    }
+}
+
+static void append_piece(const char *spelling, size_t length, struct buffer *text) {
+    if (length == strlen("<0x0A>") && strncmp(spelling, "<0x", 3) == 0 &&
+        isxdigit((uint8_t)spelling[3]) && isxdigit((uint8_t)spelling[4]) && spelling[5] == '>') {
+        buffer_append(text, &(uint8_t){strtol(spelling + 3, NULL, 16)}, 1);
+    } else {
+        buffer_append_replacing(text, spelling, length, METASPACE, " ");
     }
 }
 
@@ -156,7 +171,9 @@ static bool insert(struct vocabulary *vocabulary, const char *spelling, int32_t 
         .added_only = added,
     };
     buffer_append(text, spelling, length);
-    if (added) {
+    if (!vocabulary->byte_level) {
+        append_piece(spelling, length, text);
+    } else if (added) {
         buffer_append(text, spelling, length); /* plain text, not in the alphabet */
     } else {
         append_bytes(spelling, length, text);
@@ -166,7 +183,8 @@ static bool insert(struct vocabulary *vocabulary, const char *spelling, int32_t 
 }
 
 bool vocabulary_load(struct vocabulary *vocabulary, const cJSON *vocab, const cJSON *added_tokens,
-                     struct error *error) {
+                     bool byte_level, struct error *error) {
+    vocabulary->byte_level = byte_level;
     if (!cJSON_IsObject(vocab)) {
         return FAIL(error, "model.vocab must be an object");
     }
@@ -190,6 +208,15 @@ bool vocabulary_load(struct vocabulary *vocabulary, const cJSON *vocab, const cJ
         vocabulary->tokens[id].special = cJSON_IsTrue(json_get(entry, "special"));
     }
     return true;
+}
+
+bool vocabulary_decode_as(struct vocabulary *vocabulary, int32_t id,
+                          const struct buffer *spelling) {
+    struct token *token = &vocabulary->tokens[id];
+    token->bytes_offset = vocabulary->text.length;
+    append_piece(spelling->data, spelling->length, &vocabulary->text);
+    token->bytes_length = vocabulary->text.length - token->bytes_offset;
+    return !vocabulary->text.failed;
 }
 
 void vocabulary_free(struct vocabulary *vocabulary) {

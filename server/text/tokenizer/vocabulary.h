@@ -1,11 +1,14 @@
 /* Tokens by id and by spelling. A byte-level vocabulary spells each byte as one printable character
- * (a space is "Ġ"), so a token has both a spelling and the bytes that it stands for. */
+ * (a space is "Ġ"). A SentencePiece one spells a space as "▁" and a lone byte as "<0x0A>". So a
+ * token has both a spelling and the bytes that it stands for. */
 #pragma once
 
 #include "engine/base/buffer.h"
 #include "engine/base/error.h"
 
 #include <cjson/cJSON.h>
+
+#define METASPACE "▁"
 
 enum {
     VOCABULARY_MAX_TOKENS = 1 << 22
@@ -22,6 +25,7 @@ struct token {
 };
 
 struct vocabulary {
+    bool byte_level;      /* or else SentencePiece's */
     struct token *tokens; /* [size] */
     int32_t size;
     int32_t *slots; /* [slot_mask + 1]: an open hash table of ids by spelling; -1 is free */
@@ -32,8 +36,12 @@ struct vocabulary {
 /* Reads the model's "vocab" and the "added_tokens" into a zeroed vocabulary, which must be freed
  * even after a failure. */
 MUST_CHECK bool vocabulary_load(struct vocabulary *vocabulary, const cJSON *vocab,
-                                const cJSON *added_tokens, struct error *error);
+                                const cJSON *added_tokens, bool byte_level, struct error *error);
 void vocabulary_free(struct vocabulary *vocabulary);
+
+/* Makes a SentencePiece token stand for what another spelling does. False: out of memory. */
+MUST_CHECK bool vocabulary_decode_as(struct vocabulary *vocabulary, int32_t id,
+                                     const struct buffer *spelling);
 
 /* The id of a spelling, or -1. */
 int32_t vocabulary_find(const struct vocabulary *vocabulary, const char *spelling, size_t length);
@@ -41,5 +49,6 @@ int32_t vocabulary_find(const struct vocabulary *vocabulary, const char *spellin
 /* NULL where no token has this id. */
 const struct token *vocabulary_token(const struct vocabulary *vocabulary, int64_t id);
 
-/* Appends the spelling of any bytes. */
-void vocabulary_spell(const char *bytes, size_t length, struct buffer *spelling);
+/* Appends the spelling of any bytes, one by one. */
+void vocabulary_spell(const struct vocabulary *vocabulary, const char *bytes, size_t length,
+                      struct buffer *spelling);
