@@ -131,6 +131,13 @@ def test_truncated_json(copy, file):
         ({"rope_scaling": None, "rope_parameters": {"rope_type": "wavelet"}}, "wavelet"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
+        ({"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM is not supported"),
+        ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
+        (
+            {"architectures": ["MistralForCausalLM"], "layer_types": ["full_attention"]},
+            "layer_types",
+        ),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": 0}, "sliding_window"),
         ({"hidden_act": "relu"}, "relu"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

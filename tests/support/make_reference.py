@@ -23,12 +23,12 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from support.models import GPT2, SMOLLM2, VARIANTS, WORDS, write_model
+from support.models import REAL_MODELS, VARIANTS, WORDS, write_model
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 EXPECTED = Path(__file__).parent / "expected"
-REAL_MODELS = {"smollm2": SMOLLM2, "gpt2-124m": GPT2}
 MAX_GREEDY_TOKENS = 16
 MIN_GREEDY_TOKENS = 8
 MIN_MARGIN = 0.3  # between the two best log-probabilities of a greedy step
@@ -99,6 +99,7 @@ def attention_over_bf16_cache(module, query, key, value, *arguments, **options):
 def engine_rounding(model, round_inputs: bool):
     """Rounds the KV cache as every back end does, and products' inputs as AVX-512 BF16 does."""
     transformers.AttentionInterface.register("bf16_cache", attention_over_bf16_cache)
+    transformers.AttentionMaskInterface.register("bf16_cache", sdpa_mask)
     model.set_attn_implementation("bf16_cache")
     hooks = [
         module.register_forward_pre_hook(lambda _, inputs: to_bf16(inputs[0]))

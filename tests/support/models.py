@@ -18,6 +18,7 @@ import numpy as np
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+REAL_MODELS = {"smollm2": SMOLLM2, "gpt2-124m": GPT2}
 
 VOCAB_SIZE = 331  # rows of the embedding: a prime, so that no number of ranks divides it
 TOKEN_COUNT = 308  # ids from here on are padding, with no text
@@ -154,7 +155,7 @@ VARIANTS = {
             "head_dim": 128,
             "rope_theta": 1000000.0,
             "layer_types": ["full_attention"] * 2,
-            "tie_word_embeddings": False,
+            "tie_word_embeddings": True,
         },
         "BF16",
     ),
