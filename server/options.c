@@ -4,6 +4,7 @@
 #include "engine/base/log.h"
 #include "engine/base/utf8.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define MODEL(member) .offset = offsetof(struct model_options, member)
@@ -25,6 +26,8 @@ static const struct flag http_flags[] = {
     {"max-waiting-requests", SERVE(max_waiting_requests), .type = FLAG_INT32,
      .default_text = "4096", .minimum = 1,
      .help = "While this many sequences wait to run, new requests get 429."},
+    {"disable-log-stats", SERVE(disable_log_stats), .type = FLAG_SWITCH,
+     .help = "Do not log throughput, the queue and KV use every ten seconds under load."},
     {"client-timeout", SERVE(client_timeout_s), .type = FLAG_INT32, .default_text = "120",
      .minimum = 1, .maximum = 1e6, .value_name = "SECONDS",
      .help = "How long a client may take to send a request, or to read on in a reply."},
@@ -41,12 +44,12 @@ static const struct flag model_flags[] = {
      .help = "The model's branch, tag or commit, instead of main."},
     {"tokenizer", MODEL(tokenizer), .value_name = "MODEL",
      .help = "Take the tokenizer and the chat template from this id or folder."},
-    {"chat-template", MODEL(chat_template), .value_name = "FILE",
-     .help = "A Jinja template, or its text, to use instead of the model's."},
-    {"generation-config", MODEL(generation_config), .default_text = "auto",
-     .value_name = "auto|vllm|FOLDER",
-     .help = "Where sampling defaults come from: the model's generation_config.json, nowhere, or "
-             "the one in FOLDER."},
+    {"tokenizer-revision", MODEL(tokenizer_revision), .value_name = "NAME",
+     .help = "The branch, tag or commit of --tokenizer."},
+    {"skip-tokenizer-init", MODEL(skip_tokenizer), .type = FLAG_SWITCH,
+     .help = "Load no tokenizer: prompts and outputs are token ids."},
+    {"hf-token", MODEL(hub_token), .value_name = "TOKEN",
+     .help = "The token for a gated or private model, instead of HF_TOKEN."},
     {"max-model-len", MODEL(engine.max_model_len), .type = FLAG_SIZE32,
      .help = "The most tokens of prompt and output together, instead of the model's own limit."},
     {"download-dir", MODEL(download_directory), .value_name = "FOLDER",
@@ -61,6 +64,30 @@ static const struct flag model_flags[] = {
      .help = "Seeds dummy weights, and requests that bring no seed, in their order of arrival."},
     {"trust-remote-code", MODEL(trust_remote_code), .type = FLAG_SWITCH,
      .help = "Accepted, with no effect: a model's code is never run."},
+    {0},
+};
+
+static const struct flag request_flags[] = {
+    {"generation-config", MODEL(generation_config), .default_text = "auto",
+     .value_name = "auto|vllm|FOLDER",
+     .help = "Where sampling defaults come from: the model's generation_config.json, nowhere, or "
+             "the one in FOLDER."},
+    {"override-generation-config", MODEL(generation_overrides), .value_name = "JSON",
+     .help = "Sampling defaults that beat those, such as {\"temperature\": 0.5}."},
+    {"chat-template", MODEL(chat_template), .value_name = "FILE",
+     .help = "A Jinja template, or its text, to use instead of the model's."},
+    {"default-chat-template-kwargs", MODEL(template_variables), .value_name = "JSON",
+     .help = "Variables for the chat template, which a request's own beat."},
+    {"enable-auto-tool-choice", MODEL(auto_tool_choice), .type = FLAG_SWITCH,
+     .help = "Let the model call a request's tools. Needs --tool-call-parser."},
+    {"tool-call-parser", MODEL(tool_parser), .choices = "hermes|llama3_json",
+     .help = "How the model writes a call: hermes for Qwen and Hermes, llama3_json for Llama 3."},
+    {"exclude-tools-when-tool-choice-none", MODEL(exclude_unusable_tools), .type = FLAG_SWITCH,
+     .help = "Leave the tools out of the prompt where tool_choice is none."},
+    {"return-tokens-as-token-ids", MODEL(spell_tokens_as_ids), .type = FLAG_SWITCH,
+     .help = "In log-probabilities, spell each token as token_id:N."},
+    {"enable-force-include-usage", MODEL(force_usage), .type = FLAG_SWITCH,
+     .help = "End every stream with a usage chunk, asked for or not."},
     {0},
 };
 
@@ -150,6 +177,7 @@ static const struct flag_command serve_command = {
         (const struct flag_group[]){
             {"HTTP", http_flags, 0},
             {"Model", model_flags, SERVE(model)},
+            {"Requests", request_flags, SERVE(model)},
             {"Ranks", rank_flags, SERVE(model)},
             {"Scheduler", scheduler_flags, SERVE(model)},
             {"Profiler", profiler_flags, 0},
@@ -167,6 +195,7 @@ static const struct flag_command generate_command = {
         (const struct flag_group[]){
             {"Generate", generate_flags, 0},
             {"Model", model_flags, GENERATE(model)},
+            {"Requests", request_flags, GENERATE(model)},
             {"Ranks", rank_flags, GENERATE(model)},
             {"Scheduler", scheduler_flags, GENERATE(model)},
             {0},
@@ -191,6 +220,16 @@ static bool settle(struct model_options *options) {
                   "plans ahead: leave one of them out",
                   options->scheduler_steps);
         return false;
+    }
+    if (options->auto_tool_choice && !options->tool_parser) {
+        log_error("--enable-auto-tool-choice needs --tool-call-parser hermes or llama3_json");
+        return false;
+    }
+    if (options->tokenizer_revision && !options->tokenizer) {
+        options->tokenizer = options->model;
+    }
+    if (options->hub_token) {
+        setenv("HF_TOKEN", options->hub_token, true);
     }
     if (strcmp(options->dtype, "half") == 0 || strcmp(options->dtype, "float16") == 0) {
         log_warning("--dtype %s runs as bfloat16", options->dtype);

@@ -12,7 +12,12 @@ struct model_options {
     const char *model;
     const char *revision;
     const char *tokenizer;
+    const char *tokenizer_revision;
     const char *chat_template;
+    const char *template_variables; /* JSON, as is the next */
+    const char *generation_overrides;
+    const char *tool_parser;
+    const char *hub_token;
     const char *generation_config;
     const char *download_directory;
     const char *dtype;
@@ -21,6 +26,11 @@ struct model_options {
     const char *device;
     int64_t seed; /* or OPTION_UNSET */
     bool trust_remote_code;
+    bool skip_tokenizer;
+    bool auto_tool_choice;
+    bool exclude_unusable_tools;
+    bool spell_tokens_as_ids;
+    bool force_usage;
     bool async_scheduling;
     int32_t scheduler_steps;
     double step_timeout_s;
@@ -35,6 +45,7 @@ struct serve_options {
     struct flag_words api_keys;
     struct flag_words allowed_origins;
     int32_t max_waiting_requests;
+    bool disable_log_stats;
     int32_t client_timeout_s;
     double shutdown_timeout_s;
     struct profiler_options profiler;

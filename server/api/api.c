@@ -1,11 +1,33 @@
 #include "server/api/api.h"
 
 #include "engine/base/clock.h"
+#include "engine/base/file.h"
 #include "server/api/intake.h"
 #include "server/api/routes.h"
 #include "server/api/state.h"
 
 #include <stdlib.h>
+#include <sys/epoll.h>
+
+static bool watch(const struct api *api, int descriptor) {
+    struct epoll_event event = {.events = EPOLLIN};
+    return epoll_ctl(api->epoll, EPOLL_CTL_ADD, descriptor, &event) == 0;
+}
+
+static bool start(struct api *api, const struct serve_options *options, struct error *error) {
+    api->access = access_create(&options->api_keys, &options->allowed_origins, error);
+    if (!api->access) {
+        return false;
+    }
+    struct profiler_listener listener = profiling_listener(api);
+    api->profiler = profiler_create(&options->profiler, api->model->engine, &listener, error);
+    api->metrics =
+        api->profiler ? metrics_create(api->model, !options->disable_log_stats, error) : NULL;
+    api->intake = api->metrics ? intake_create(error) : NULL;
+    return api->intake &&
+           ((watch(api, intake_fd(api->intake)) && watch(api, metrics_fd(api->metrics))) ||
+            FAIL_ERRNO(error, "cannot watch for requests"));
+}
 
 struct api *api_create(struct served_model *model, const struct serve_options *options,
                        struct error *error) {
@@ -15,15 +37,10 @@ struct api *api_create(struct served_model *model, const struct serve_options *o
         return NULL;
     }
     *api = (struct api){.model = model,
+                        .epoll = epoll_create1(EPOLL_CLOEXEC),
                         .max_waiting = options->max_waiting_requests,
                         .created_s = clock_wall_ns() / NS_PER_S};
-    struct profiler_listener listener = profiling_listener(api);
-    api->access = access_create(&options->api_keys, &options->allowed_origins, error);
-    if (api->access) {
-        api->profiler = profiler_create(&options->profiler, model->engine, &listener, error);
-    }
-    api->intake = api->profiler ? intake_create(error) : NULL;
-    if (!api->intake) {
+    if (!start(api, options, error)) {
         api_destroy(api);
         return NULL;
     }
@@ -34,6 +51,8 @@ void api_destroy(struct api *api) {
     if (api) {
         intake_destroy(api->intake);
         profiler_destroy(api->profiler);
+        metrics_destroy(api->metrics);
+        file_close(&api->epoll);
         access_destroy(api->access);
         free(api);
     }
@@ -44,10 +63,11 @@ struct profiler *api_profiler(const struct api *api) {
 }
 
 int api_fd(const struct api *api) {
-    return intake_fd(api->intake);
+    return api->epoll;
 }
 
 void api_poll(struct api *api) {
+    metrics_poll(api->metrics);
     for (struct call *call; (call = intake_pop(api->intake));) {
         call_resume(call);
     }

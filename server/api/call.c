@@ -1,5 +1,6 @@
 #include "server/api/call.h"
 
+#include "engine/base/clock.h"
 #include "server/api/errors.h"
 #include "server/api/intake.h"
 #include "server/api/state.h"
@@ -10,6 +11,9 @@
 void call_destroy(struct call *call) {
     if (call->is_listed) {
         LIST_REMOVE(call, in_api);
+    }
+    if (call->completion && call->completion->listener) {
+        metrics_on_end(call->api->metrics, call->completion);
     }
     completion_destroy(call->completion);
     buffer_free(&call->body);
@@ -50,6 +54,7 @@ void call_begin(struct api *api, struct http_exchange *exchange, const struct ca
     *call = (struct call){.api = api,
                           .kind = kind,
                           .exchange = exchange,
+                          .arrival_ns = clock_now_ns(),
                           .body = *body,
                           .body_bytes = body->length,
                           .opening = buffer_make(MAX_REPLY_BYTES)};

@@ -25,13 +25,14 @@ struct call {
     LIST_ENTRY(call) in_api;
     bool is_listed;
 
+    int64_t arrival_ns;
     struct buffer body;
     size_t body_bytes;
     bool prepared;
     struct refusal refusal;
 
     struct completion *completion;
-    struct buffer opening; /* of a generation's reply, and of each of its chunks */
+    struct buffer opening; /* of the reply, and of each chunk of a stream */
     bool is_streaming;
     struct profile_request profile;
     bool waits_for_profile;

@@ -1,4 +1,4 @@
-/* /v1/completions and /v1/chat/completions. */
+/* The routes that drive the engine. */
 #include "engine/base/clock.h"
 #include "server/api/errors.h"
 #include "server/api/intake.h"
@@ -58,7 +58,10 @@ static void on_token(void *owner, struct choice *choice) {
     struct call *call = owner;
     if (call->completion->failure) {
         call_fail(call, 500, call->completion->failure);
-    } else if (call->is_streaming) {
+        return;
+    }
+    metrics_on_token(call->api->metrics, choice, call->arrival_ns);
+    if (call->is_streaming) {
         on_streamed_token(call, choice);
     } else {
         on_gathered_token(call);
@@ -109,6 +112,13 @@ static void admit(struct api *api, struct http_exchange *exchange, const struct 
     } else {
         call_begin(api, exchange, kind);
     }
+}
+
+void route_reset_prefix_cache(struct api *api, struct http_exchange *exchange) {
+    engine_forget_prefixes(api->model->engine);
+    struct buffer json = buffer_make(MAX_REPLY_BYTES);
+    buffer_append_text(&json, "{\"success\":true}");
+    api_reply(exchange, 200, &json);
 }
 
 void route_completions(struct api *api, struct http_exchange *exchange) {

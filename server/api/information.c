@@ -47,6 +47,12 @@ void route_version(struct api *api, struct http_exchange *exchange) {
     api_reply(exchange, 200, &json);
 }
 
+void route_metrics(struct api *api, struct http_exchange *exchange) {
+    struct buffer text = metrics_render(api->metrics);
+    http_reply(exchange, &(struct http_head){200, "text/plain; version=0.0.4; charset=utf-8"},
+               &text);
+}
+
 void route_schema(struct api *api, struct http_exchange *exchange) {
     (void)api;
     struct buffer yaml = buffer_make(MAX_REPLY_BYTES);

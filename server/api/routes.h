@@ -27,16 +27,23 @@ void route_parameter(struct http_exchange *exchange, int index, char value[NAME_
 /* generation.c */
 void route_completions(struct api *api, struct http_exchange *exchange);
 void route_chat_completions(struct api *api, struct http_exchange *exchange);
+void route_reset_prefix_cache(struct api *api, struct http_exchange *exchange);
 
 /* information.c */
 void route_models(struct api *api, struct http_exchange *exchange);
 void route_ok(struct api *api, struct http_exchange *exchange);
 void route_health(struct api *api, struct http_exchange *exchange);
 void route_version(struct api *api, struct http_exchange *exchange);
+void route_metrics(struct api *api, struct http_exchange *exchange);
 void route_schema(struct api *api, struct http_exchange *exchange);
 
 /* page.c */
 void route_page(struct api *api, struct http_exchange *exchange);
+
+/* tokenization.c */
+void route_tokenize(struct api *api, struct http_exchange *exchange);
+void route_detokenize(struct api *api, struct http_exchange *exchange);
+void route_tokenizer_info(struct api *api, struct http_exchange *exchange);
 
 /* profiling.c */
 void route_start_profile(struct api *api, struct http_exchange *exchange);

@@ -4,12 +4,15 @@
 #include "server/api/access.h"
 #include "server/api/api.h"
 #include "server/api/call.h"
+#include "server/api/metrics.h"
 
 struct api {
     struct served_model *model;
     struct access *access;
     struct profiler *profiler;
     struct intake *intake;
+    struct metrics *metrics;
+    int epoll;               /* of the intake and the metrics */
     LIST_HEAD(, call) calls; /* all that are back from the intake and not yet answered */
     int32_t max_waiting;
     int64_t created_s;

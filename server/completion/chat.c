@@ -1,6 +1,10 @@
 #include "server/completion/chat.h"
 
+#include <ctype.h>
 #include <string.h>
+
+/* Put after a message that is to be continued, to find its end in the rendered prompt. */
+#define CONTINUE_MARK "CONTINUE_FINAL_MESSAGE_TAG"
 
 /* Takes `value`, which may be NULL for want of memory. */
 static bool set_member(cJSON *object, const char *name, cJSON *value, struct error *error) {
@@ -50,13 +54,47 @@ static bool flatten_message(cJSON *message, struct error *error) {
     return ok;
 }
 
-static bool flatten_messages(const cJSON *messages, struct refusal *refusal) {
+/* The API spells a call's arguments as a string, and templates expect the object. */
+static bool parse_arguments(cJSON *call, struct error *error) {
+    cJSON *function = (cJSON *)json_get(call, "function");
+    if (!json_get_string(function, "name")) {
+        return FAIL(error, "tool_calls: expected each to have a function with a name");
+    }
+    const cJSON *given = json_get(function, "arguments");
+    if (given && !cJSON_IsString(given)) {
+        return true;
+    }
+    const char *text = given && *given->valuestring ? given->valuestring : "{}";
+    cJSON *arguments = json_parse(text, strlen(text), error);
+    return arguments ? set_member(function, "arguments", arguments, error)
+                     : FAIL_CONTEXT(error, "tool_calls: arguments");
+}
+
+static bool parse_tool_calls(cJSON *message, struct error *error) {
+    const cJSON *calls = json_get(message, "tool_calls");
+    if (calls && !cJSON_IsArray(calls)) {
+        return FAIL(error, "tool_calls: expected a list");
+    }
+    if (!calls || !calls->child) { /* templates ask only whether the member is there */
+        cJSON_DeleteItemFromObjectCaseSensitive(message, "tool_calls");
+        return true;
+    }
+    for (cJSON *call = calls->child; call; call = call->next) {
+        if (!parse_arguments(call, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool prepare_messages(const cJSON *messages, struct refusal *refusal) {
     if (!cJSON_IsArray(messages) || !messages->child) {
         return REFUSE(refusal, "messages", "messages: expected a list of one or more messages");
     }
     int index = 0;
     for (cJSON *message = messages->child; message; message = message->next, index++) {
-        if (!flatten_message(message, &refusal->error)) {
+        if (!flatten_message(message, &refusal->error) ||
+            !parse_tool_calls(message, &refusal->error)) {
             refusal->field = "messages";
             return FAIL_CONTEXT(&refusal->error, "messages[%d]", index);
         }
@@ -64,37 +102,86 @@ static bool flatten_messages(const cJSON *messages, struct refusal *refusal) {
     return true;
 }
 
-static bool fill_variables(cJSON *variables, cJSON *body, bool add_generation_prompt,
-                           struct error *error) {
-    cJSON *messages = cJSON_DetachItemFromObjectCaseSensitive(body, "messages");
-    return set_member(variables, "messages", messages, error) &&
-           (json_get(variables, "tools") ||
-            set_member(variables, "tools", cJSON_CreateNull(), error)) &&
-           (json_get(variables, "add_generation_prompt") ||
-            set_member(variables, "add_generation_prompt", cJSON_CreateBool(add_generation_prompt),
-                       error));
+static bool mark_final_message(const cJSON *messages, struct error *error) {
+    cJSON *last = messages->child->prev;
+    struct buffer text = buffer_make(SIZE_MAX);
+    buffer_append_text(&text, json_get_string(last, "content"));
+    buffer_append_text(&text, CONTINUE_MARK " ");
+    bool ok =
+        set_member(last, "content", text.failed ? NULL : cJSON_CreateString(text.data), error);
+    buffer_free(&text);
+    return ok;
 }
 
-bool chat_render(const struct chat_template *chat_template, cJSON *body, bool add_generation_prompt,
+/* A template that trimmed the space after the mark would have trimmed the message's end too. */
+static bool cut_at_mark(struct buffer *text, struct error *error) {
+    const char *mark = NULL;
+    for (const char *next = buffer_text(text); (next = strstr(next, CONTINUE_MARK)); next++) {
+        mark = next;
+    }
+    if (!mark) {
+        return FAIL(error, "the chat template leaves out the message that is to be continued");
+    }
+    bool trims = mark[strlen(CONTINUE_MARK)] != ' ';
+    while (trims && mark > text->data && isspace((unsigned char)mark[-1])) {
+        mark--;
+    }
+    buffer_truncate(text, mark - text->data);
+    return true;
+}
+
+/* An empty list counts as none. */
+static bool move_list(cJSON *body, const char *name, cJSON *variables, struct error *error) {
+    return cJSON_GetArraySize(json_get(body, name)) == 0 ||
+           set_member(variables, name, cJSON_DetachItemFromObjectCaseSensitive(body, name), error);
+}
+
+static bool copy_members(const cJSON *object, cJSON *variables, struct error *error) {
+    const cJSON *member;
+    cJSON_ArrayForEach (member, object) {
+        if (!set_member(variables, member->string, cJSON_Duplicate(member, true), error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Of two sources of one variable, the later wins. */
+static bool fill_variables(cJSON *variables, const struct served_model *model,
+                           const struct settings *settings, cJSON *body, struct error *error) {
+    const char *effort = json_get_string(body, "reasoning_effort");
+    bool hides_tools = settings->forbids_tools && model->options->exclude_unusable_tools;
+    return copy_members(model->template_variables, variables, error) &&
+           set_member(variables, "add_generation_prompt",
+                      cJSON_CreateBool(settings->add_generation_prompt), error) &&
+           (!effort ||
+            (set_member(variables, "reasoning_effort", cJSON_CreateString(effort), error) &&
+             set_member(variables, "enable_thinking", cJSON_CreateBool(strcmp(effort, "none") != 0),
+                        error))) &&
+           copy_members(json_get(body, "chat_template_kwargs"), variables, error) &&
+           (hides_tools || move_list(body, "tools", variables, error)) &&
+           move_list(body, "documents", variables, error) &&
+           move_list(body, "messages", variables, error);
+}
+
+bool chat_render(const struct served_model *model, const struct settings *settings, cJSON *body,
                  struct buffer *text, struct refusal *refusal) {
-    static const char kwargs_name[] = "chat_template_kwargs";
-    if (!chat_template) {
+    if (!model->chat_template) {
         return REFUSE(refusal, "messages",
                       "messages: the model has no chat template; send a prompt to "
                       "/v1/completions, or launch with --chat-template");
     }
-    const cJSON *kwargs = json_get(body, kwargs_name);
-    if (kwargs && (!cJSON_IsObject(kwargs) || json_get(kwargs, "messages"))) {
-        return REFUSE(refusal, kwargs_name, "%s: expected an object, with no `messages` in it",
-                      kwargs_name);
-    }
-    if (!flatten_messages(json_get(body, "messages"), refusal)) {
+    const cJSON *messages = json_get(body, "messages");
+    if (!prepare_messages(messages, refusal)) {
         return false;
     }
-    cJSON *variables =
-        kwargs ? cJSON_DetachItemFromObjectCaseSensitive(body, kwargs_name) : cJSON_CreateObject();
-    bool ok = fill_variables(variables, body, add_generation_prompt, &refusal->error) &&
-              chat_template_render(chat_template, variables, text, &refusal->error);
+    struct error *error = &refusal->error;
+    bool continues = settings->continue_final_message;
+    cJSON *variables = cJSON_CreateObject();
+    bool ok = (!continues || mark_final_message(messages, error)) &&
+              fill_variables(variables, model, settings, body, error) &&
+              chat_template_render(model->chat_template, variables, text, error) &&
+              (!continues || cut_at_mark(text, error));
     cJSON_Delete(variables);
-    return ok || REFUSE(refusal, "messages", "messages: %s", refusal->error.message);
+    return ok || REFUSE(refusal, "messages", "messages: %s", error->message);
 }

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "server/completion/refusal.h"
-#include "server/text/chat_template.h"
+#include "server/completion/served_model.h"
 
-/* Checks a chat request's `messages` and `chat_template_kwargs`, moves them out of `body`, and
- * appends what the template makes of them. Any thread may call. */
-MUST_CHECK bool chat_render(const struct chat_template *chat_template, cJSON *body,
-                            bool add_generation_prompt, struct buffer *text,
-                            struct refusal *refusal);
+/* Checks a chat request's messages, tools and other template variables, moves them out of `body`,
+ * and appends what the model's template makes of them. Any thread may call. */
+MUST_CHECK bool chat_render(const struct served_model *model, const struct settings *settings,
+                            cJSON *body, struct buffer *text, struct refusal *refusal);

@@ -19,6 +19,7 @@ struct choice choice_make(const struct settings *settings, const struct prompt *
         .held = buffer_make(MAX_PART_BYTES),
         .characters = prompt->echo_characters,
         .text = buffer_make(MAX_PART_BYTES),
+        .tools = tool_parser_make(settings->tool_format, MAX_PART_BYTES),
         .ids_json = buffer_make(MAX_PART_BYTES),
         .logprobs = logprobs_make(settings, tokenizer, MAX_PART_BYTES),
         .stop_token = -1,
@@ -28,6 +29,7 @@ struct choice choice_make(const struct settings *settings, const struct prompt *
 void choice_free(struct choice *choice) {
     buffer_free(&choice->held);
     buffer_free(&choice->text);
+    tool_parser_free(&choice->tools);
     buffer_free(&choice->ids_json);
     logprobs_free(&choice->logprobs);
 }
@@ -52,6 +54,17 @@ static void decode(struct choice *choice, const struct engine_output *output) {
     }
 }
 
+static void show(struct choice *choice, const char *text, size_t length) {
+    if (!settings_parse_tools(choice->settings)) {
+        buffer_append(&choice->text, text, length);
+        return;
+    }
+    tool_parser_push(&choice->tools, text, length, &choice->text);
+    if (choice->finish != FINISH_NONE) {
+        tool_parser_finish(&choice->tools, &choice->text);
+    }
+}
+
 /* Moves on the held text that can be shown; its first `seen` bytes were there before this token. */
 static void release_text(struct choice *choice, size_t seen) {
     const struct settings *settings = choice->settings;
@@ -65,7 +78,7 @@ static void release_text(struct choice *choice, size_t seen) {
         choice->finish = FINISH_STOP;
         choice->stop_string = scan.match;
     }
-    buffer_append(&choice->text, held->data, shown);
+    show(choice, buffer_text(held), shown);
     choice->text.failed |= held->failed;
     if (shown > 0) {
         memmove(held->data, held->data + shown, held->length - shown);
@@ -75,10 +88,7 @@ static void release_text(struct choice *choice, size_t seen) {
 
 static void add_token(struct choice *choice, const struct engine_output *output) {
     const struct sample *sample = output->sample;
-    choice->last_token_ns = clock_now_ns();
-    if (choice->token_count++ == 0) {
-        choice->first_token_ns = choice->last_token_ns;
-    }
+    choice->token_count++;
     if (output->finish == FINISH_STOP) {
         choice->stop_token = sample->token;
     }
@@ -95,11 +105,22 @@ static void add_token(struct choice *choice, const struct engine_output *output)
     release_text(choice, seen);
 }
 
+static void note_time(struct choice *choice) {
+    int64_t now_ns = clock_now_ns();
+    if (choice->token_count == 0) {
+        choice->first_token_ns = choice->last_token_ns = now_ns;
+    }
+    choice->token_gap_ns = now_ns - choice->last_token_ns;
+    choice->last_token_ns = now_ns;
+}
+
 void choice_add(struct choice *choice, const struct engine_output *output) {
     if (choice->scored_prompt_tokens == 0 && choice->token_count == 0) {
         begin(choice);
     }
     choice->cached_tokens = output->cached_tokens;
+    choice->admitted_ns = output->admitted_ns;
+    note_time(choice);
     if (output->is_prompt) {
         const int32_t *offsets = (const int32_t *)choice->prompt->offsets.data;
         logprobs_add(&choice->logprobs, output->sample, offsets[++choice->scored_prompt_tokens]);

@@ -18,15 +18,18 @@ struct choice {
     int64_t characters; /* decoded so far, after those of the echo */
     int32_t scored_prompt_tokens;
 
-    struct buffer text; /* whole characters, and no part of a stop string */
+    struct buffer text;       /* whole characters, and no part of a stop string */
+    struct tool_parser tools; /* takes the calls out of the text, where the request has tools */
     struct buffer ids_json;
     struct logprobs logprobs;
     bool taken_before;
 
     int32_t token_count;
     int32_t cached_tokens;
+    int64_t admitted_ns;
     int64_t first_token_ns;
     int64_t last_token_ns;
+    int64_t token_gap_ns; /* between the last two */
     enum finish_reason finish;
     const char *stop_string; /* that ended it, or NULL */
     int32_t stop_token;      /* that ended it, or -1 */

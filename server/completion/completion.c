@@ -5,25 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool check_model_name(const struct served_model *model, const cJSON *name,
-                             struct refusal *refusal) {
-    const struct flag_words *names = &model->options->served_names;
-    if (name && !cJSON_IsString(name)) {
-        return REFUSE(refusal, "model", "model: expected a string");
-    }
-    if (!name || !*name->valuestring) {
-        return true;
-    }
-    for (int32_t i = 0; i < names->count; i++) {
-        if (strcmp(name->valuestring, names->words[i]) == 0) {
-            return true;
-        }
-    }
-    refusal->code = CODE_MODEL_NOT_FOUND;
-    return REFUSE(refusal, "model", "model: '%.200s' does not exist; the model here is '%s'",
-                  name->valuestring, names->words[0]);
-}
-
 static bool read_prompts(struct completion *completion, cJSON *body, struct refusal *refusal) {
     const struct settings *settings = &completion->settings;
     const cJSON *value = settings->kind == REQUEST_TEXT ? json_get(body, "prompt") : NULL;
@@ -86,7 +67,7 @@ struct completion *completion_create(struct served_model *model, enum request_ki
     }
     completion->model = model;
     completion->settings = model->defaults;
-    if (!check_model_name(model, json_get(body, "model"), refusal) ||
+    if (!served_model_check_name(model, body, refusal) ||
         !settings_read(&completion->settings, kind, body, model->config.vocab_size, refusal) ||
         !read_prompts(completion, body, refusal) || !make_choices(completion, &refusal->error)) {
         completion_destroy(completion);

@@ -93,6 +93,12 @@ bool token_id_read(const cJSON *value, int32_t vocab_size, int32_t *token, struc
                 (long long)number, vocab_size - 1);
 }
 
+void token_ids_append(struct buffer *json, const struct buffer *ids) {
+    for (size_t i = 0; i < ids->length / sizeof(int32_t); i++) {
+        buffer_printf(json, "%s%d", i > 0 ? "," : "", ((const int32_t *)ids->data)[i]);
+    }
+}
+
 static bool read_stop_tokens(const struct field_reader *reader, const cJSON *value,
                              struct error *error) {
     if (!cJSON_IsArray(value) || cJSON_GetArraySize(value) > MAX_REQUEST_STOP_TOKENS) {
@@ -140,25 +146,89 @@ static bool read_stream_options(const struct field_reader *reader, const cJSON *
         return FAIL(error, "expected an object in which include_usage and continuous_usage_stats "
                            "are true or false");
     }
-    reader->settings->include_usage = cJSON_IsTrue(usage);
+    reader->settings->include_usage |= cJSON_IsTrue(usage);
     reader->settings->continuous_usage = cJSON_IsTrue(usage) && cJSON_IsTrue(continuous);
     return true;
+}
+
+static bool is_text(const cJSON *value, const char *text) {
+    return cJSON_IsString(value) && strcmp(value->valuestring, text) == 0;
+}
+
+static bool read_truncation(const struct field_reader *reader, const cJSON *value,
+                            struct error *error) {
+    return (read_integer(reader, value, error) && reader->settings->kept_prompt_tokens != 0) ||
+           FAIL(error, "expected how many tokens to keep, or -1 for as many as fit");
+}
+
+static bool read_side(const struct field_reader *reader, const cJSON *value, struct error *error) {
+    reader->settings->truncates_end = is_text(value, "right");
+    return is_text(value, "right") || is_text(value, "left") ||
+           FAIL(error, "expected \"left\" or \"right\"");
+}
+
+static bool read_tools(const struct field_reader *reader, const cJSON *value, struct error *error) {
+    bool valid = cJSON_IsArray(value);
+    for (const cJSON *tool = value->child; valid && tool; tool = tool->next) {
+        const cJSON *type = json_get(tool, "type");
+        valid = (!type || is_text(type, "function")) &&
+                json_get_string(json_get(tool, "function"), "name");
+    }
+    reader->settings->has_tools = value->child != NULL;
+    return valid || FAIL(error, "expected a list of {\"type\": \"function\", \"function\": "
+                                "{\"name\": ...}}");
+}
+
+static bool read_tool_choice(const struct field_reader *reader, const cJSON *value,
+                             struct error *error) {
+    reader->settings->forbids_tools = is_text(value, "none");
+    return is_text(value, "none") || is_text(value, "auto") ||
+           FAIL(error, "forcing a call is not supported; send \"auto\" or \"none\"");
+}
+
+static bool check_variables(const struct field_reader *reader, const cJSON *value,
+                            struct error *error) {
+    (void)reader;
+    return (cJSON_IsObject(value) && cJSON_GetArraySize(value) <= MAX_TEMPLATE_VARIABLES &&
+            !json_get(value, "messages")) ||
+           FAIL(error, "expected an object of at most %d variables, with no `messages` in it",
+                MAX_TEMPLATE_VARIABLES);
+}
+
+static bool check_list(const struct field_reader *reader, const cJSON *value, struct error *error) {
+    (void)reader;
+    return cJSON_IsArray(value) || FAIL(error, "expected a list");
+}
+
+static bool check_text(const struct field_reader *reader, const cJSON *value, struct error *error) {
+    (void)reader;
+    return cJSON_IsString(value) || FAIL(error, "expected a string");
 }
 
 #define TEXT REQUEST_TEXT
 #define CHAT REQUEST_CHAT
 #define BOTH (REQUEST_TEXT | REQUEST_CHAT)
+#define TOKENIZE REQUEST_TOKENIZE
 #define ALL (BOTH | REQUEST_DEFAULTS)
 #define AT(member) .offset = offsetof(struct settings, member)
 
 /* Of two rows with one member, the later wins. */
 const struct field request_fields[] = {
-    {"model", BOTH, .read = NULL},
-    {"prompt", TEXT, .read = NULL},
-    {"messages", CHAT, .read = NULL},
-    {"chat_template_kwargs", CHAT, .read = NULL},
-    {"add_generation_prompt", CHAT, read_switch, AT(add_generation_prompt)},
-    {"add_special_tokens", BOTH, read_switch, AT(add_special_tokens)},
+    {"model", BOTH | TOKENIZE, .read = NULL},
+    {"prompt", TEXT | TOKENIZE, .read = NULL},
+    {"add_special_tokens", BOTH | TOKENIZE, read_switch, AT(add_special_tokens)},
+    {"truncate_prompt_tokens", BOTH, read_truncation, AT(kept_prompt_tokens), -1, INT32_MAX},
+    {"truncation_side", BOTH, .read = read_side},
+
+    {"messages", CHAT | TOKENIZE, .read = NULL},
+    {"chat_template_kwargs", CHAT | TOKENIZE, .read = check_variables},
+    {"documents", CHAT, .read = check_list},
+    {"reasoning_effort", CHAT, .read = check_text},
+    {"add_generation_prompt", CHAT | TOKENIZE, read_switch, AT(add_generation_prompt)},
+    {"continue_final_message", CHAT | TOKENIZE, read_switch, AT(continue_final_message)},
+    {"tools", CHAT | TOKENIZE, .read = read_tools},
+    {"tool_choice", CHAT, .read = read_tool_choice},
+    {"parallel_tool_calls", CHAT, read_switch, AT(parallel_tool_calls)},
 
     {"n", BOTH, read_integer, AT(choices_per_prompt), 1, MAX_CHOICES_PER_PROMPT},
     {"max_new_tokens", REQUEST_DEFAULTS, read_integer, AT(default_max_tokens), 1, INT32_MAX},
@@ -195,9 +265,7 @@ const struct field request_fields[] = {
     {"bad_words", BOTH, .harmless = "[]"},
     {"best_of", BOTH, .harmless = "1"},
     {"cache_salt", BOTH, .harmless = ""},
-    {"chat_template", CHAT, .harmless = ""},
-    {"continue_final_message", CHAT, .harmless = "false"},
-    {"documents", CHAT, .harmless = "[]"},
+    {"chat_template", CHAT | TOKENIZE, .harmless = ""},
     {"echo", CHAT, .harmless = "false"},
     {"function_call", CHAT, .harmless = "\"none\"|\"auto\""},
     {"functions", CHAT, .harmless = "[]"},
@@ -205,18 +273,22 @@ const struct field request_fields[] = {
     {"guided_grammar", BOTH, .harmless = ""},
     {"guided_json", BOTH, .harmless = ""},
     {"guided_regex", BOTH, .harmless = ""},
+    {"kv_transfer_params", BOTH, .harmless = "{}"},
     {"logits_processors", BOTH, .harmless = "[]"},
+    {"logprob_token_ids", BOTH, .harmless = "[]"},
     {"modalities", CHAT, .harmless = "[\"text\"]"},
     {"priority", BOTH, .harmless = "0"},
     {"prompt_embeds", TEXT, .harmless = ""},
     {"prompt_logprobs", BOTH, .harmless = ""},
+    {"repetition_detection", BOTH, .harmless = ""},
     {"response_format", BOTH, .harmless = "{\"type\":\"text\"}"},
+    {"return_prompt_text", CHAT, .harmless = "false"},
+    {"return_token_offsets", BOTH, .harmless = "false"},
+    {"return_token_strs", TOKENIZE, .harmless = "false"},
     {"structural_tag", BOTH, .harmless = ""},
     {"structured_outputs", BOTH, .harmless = "{}"},
     {"suffix", TEXT, .harmless = "\"\""},
-    {"tool_choice", CHAT, .harmless = "\"none\"|\"auto\""},
-    {"tools", CHAT, .harmless = "[]"},
-    {"truncate_prompt_tokens", BOTH, .harmless = ""},
+    {"thinking_token_budget", BOTH, .harmless = ""},
     {"use_beam_search", BOTH, .harmless = "false"},
     {"web_search_options", CHAT, .harmless = ""},
     {0},
@@ -245,6 +317,18 @@ static bool settle(struct settings *settings, struct refusal *refusal) {
     if (settings->top_logprobs > 0 && !settings->chat_logprobs) {
         return REFUSE(refusal, "top_logprobs", "top_logprobs: needs \"logprobs\": true");
     }
+    if (settings->continue_final_message && settings->add_generation_prompt) {
+        return REFUSE(refusal, "continue_final_message",
+                      "continue_final_message: needs \"add_generation_prompt\": false");
+    }
+    if (settings_parse_tools(settings) && !settings->can_parse_tools) {
+        return REFUSE(refusal, "tool_choice",
+                      "tool_choice: \"auto\", the default with tools, needs a server launched with "
+                      "--enable-auto-tool-choice and --tool-call-parser");
+    }
+    if (settings_parse_tools(settings)) {
+        settings->skip_special_tokens = false; /* a call's tags may be special */
+    }
     if (settings->chat_logprobs) {
         sampling->logprobs = settings->top_logprobs;
     }
@@ -267,6 +351,7 @@ struct settings settings_defaults(void) {
         .default_max_tokens = INT32_MAX,
         .skip_special_tokens = true,
         .add_generation_prompt = true,
+        .parallel_tool_calls = true,
         .stop_strings = buffer_make(MAX_STOP_STRINGS * (MAX_STOP_STRING_BYTES + 1)),
         .stop_tokens = buffer_make(MAX_STOP_TOKENS * sizeof(int32_t)),
         .biases = buffer_make(MAX_LOGIT_BIASES * sizeof(struct logit_bias)),
@@ -279,7 +364,8 @@ bool settings_read(struct settings *settings, enum request_kind kind, const cJSO
         return REFUSE(refusal, NULL, "expected a JSON object");
     }
     settings->kind = kind;
-    settings->add_special_tokens = kind == REQUEST_TEXT; /* a chat template writes its own */
+    bool is_chat = kind == REQUEST_CHAT || (kind == REQUEST_TOKENIZE && json_get(body, "messages"));
+    settings->add_special_tokens = !is_chat; /* a chat template writes its own */
     for (const struct field *field = request_fields; field->name; field++) {
         const cJSON *value = field->kinds & kind ? json_get(body, field->name) : NULL;
         struct field_reader reader = {field, settings, (char *)settings + field->offset,

@@ -4,10 +4,13 @@
 #include "engine/base/json.h"
 #include "engine/request.h"
 #include "server/completion/refusal.h"
+#include "server/text/tool_parser.h"
 
 enum {
     MAX_CHOICES_PER_PROMPT = 128,
     MAX_REQUEST_STOP_TOKENS = 192, /* the rest of MAX_STOP_TOKENS is for the model's own */
+    MAX_TEMPLATE_VARIABLES = 256,
+    TRUNCATE_TO_FIT = -1,
     NO_MAX_TOKENS = -1,
     NO_SEED = -1
 };
@@ -15,7 +18,8 @@ enum {
 enum request_kind {
     REQUEST_TEXT = 1,
     REQUEST_CHAT = 2,
-    REQUEST_DEFAULTS = 4 /* a generation_config.json */
+    REQUEST_TOKENIZE = 4,
+    REQUEST_DEFAULTS = 8 /* a generation_config.json */
 };
 
 struct settings {
@@ -25,6 +29,8 @@ struct settings {
     int32_t choices_per_prompt;
     int32_t max_tokens;
     int32_t default_max_tokens; /* where max_tokens is not given, if the context has the room */
+    int32_t kept_prompt_tokens; /* 0 for all, or TRUNCATE_TO_FIT */
+    bool truncates_end;
     int32_t top_logprobs;
     bool chat_logprobs;
     bool stream;
@@ -36,8 +42,14 @@ struct settings {
     bool skip_special_tokens;
     bool add_special_tokens;
     bool add_generation_prompt;
+    bool continue_final_message;
     bool return_token_ids;
     bool spell_tokens_as_ids;
+    bool can_parse_tools; /* this and the format are the server's */
+    enum tool_format tool_format;
+    bool has_tools;
+    bool forbids_tools;
+    bool parallel_tool_calls;
     struct buffer stop_strings; /* as stop_strings_scan takes them */
     struct buffer stop_tokens;  /* int32_t */
     struct buffer biases;       /* struct logit_bias */
@@ -67,6 +79,13 @@ struct settings settings_defaults(void);
 MUST_CHECK bool settings_read(struct settings *settings, enum request_kind kind, const cJSON *body,
                               int32_t vocab_size, struct refusal *refusal);
 void settings_free(struct settings *settings);
+
+static inline bool settings_parse_tools(const struct settings *settings) {
+    return settings->kind == REQUEST_CHAT && settings->has_tools && !settings->forbids_tools;
+}
+
+/* Appends a buffer of int32_t as "1,2,3". */
+void token_ids_append(struct buffer *json, const struct buffer *ids);
 
 MUST_CHECK bool token_id_read(const cJSON *value, int32_t vocab_size, int32_t *token,
                               struct error *error);

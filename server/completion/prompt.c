@@ -7,15 +7,18 @@
 #include <string.h>
 
 enum {
-    DEFAULT_TEXT_TOKENS = 16,
-    MAX_TEXT_BYTES = 32 << 20
+    DEFAULT_TEXT_TOKENS = 16
 };
 
-static struct prompt prompt_make(const struct served_model *model) {
+/* Unless it will be truncated, a prompt is given up as soon as it is too long. */
+static struct prompt prompt_make(const struct served_model *model,
+                                 const struct settings *settings) {
+    size_t max_tokens =
+        settings->kept_prompt_tokens ? MAX_PROMPT_BYTES : model->max_sequence_tokens - 1;
     return (struct prompt){
-        .ids = buffer_make((model->max_sequence_tokens - 1) * sizeof(int32_t)),
+        .ids = buffer_make(max_tokens * sizeof(int32_t)),
         .ids_json = buffer_make(SIZE_MAX),
-        .echo = buffer_make(MAX_TEXT_BYTES),
+        .echo = buffer_make(MAX_PROMPT_BYTES),
         .offsets = buffer_make(SIZE_MAX),
     };
 }
@@ -66,6 +69,46 @@ static bool refuse_tokens(const struct prompt *prompt, const char *field,
     return REFUSE(refusal, field, "%s: %s", field, refusal->error.message);
 }
 
+/* How many ids at the start were put there by the tokenizer, as BOS is. */
+static int32_t count_added_ids(const struct prompt *prompt, const struct tokenizer *tokenizer) {
+    struct prompt empty = {.ids = buffer_make(prompt->ids.length)};
+    struct error ignored;
+    int32_t count = 0;
+    if (tokenizer_encode(tokenizer, "", 0, true, &empty.ids, &ignored)) {
+        while (count < prompt_length(&empty) &&
+               prompt_ids(&empty)[count] == prompt_ids(prompt)[count]) {
+            count++;
+        }
+    }
+    buffer_free(&empty.ids);
+    return count;
+}
+
+/* Applies truncate_prompt_tokens, and returns whether what is left fits the context. */
+static bool truncate_ids(struct prompt *prompt, bool was_text, const struct served_model *model,
+                         const struct settings *settings) {
+    int32_t kept = settings->kept_prompt_tokens;
+    if (kept == TRUNCATE_TO_FIT) {
+        kept = max_i64(model->max_sequence_tokens - max_i64(settings->max_tokens, 1), 1);
+    }
+    prompt->is_truncated = kept > 0 && kept < prompt_length(prompt);
+    if (prompt->is_truncated) {
+        int32_t head = settings->truncates_end ? kept : 0;
+        if (head == 0 && was_text && settings->add_special_tokens) {
+            head = min_i64(count_added_ids(prompt, model->tokenizer), kept);
+        }
+        const int32_t *ids = prompt_ids(prompt);
+        struct buffer rest = buffer_make(kept * sizeof *ids); /* so that the memory goes too */
+        buffer_append(&rest, ids, head * sizeof *ids);
+        buffer_append(&rest, ids + prompt_length(prompt) - (kept - head),
+                      (kept - head) * sizeof *ids);
+        buffer_free(&prompt->ids);
+        prompt->ids = rest;
+    }
+    prompt->ids.failed |= prompt_length(prompt) >= model->max_sequence_tokens;
+    return !prompt->ids.failed;
+}
+
 static bool choose_max_tokens(struct prompt *prompt, const struct served_model *model,
                               const struct settings *settings, struct refusal *refusal) {
     int32_t room = model->max_sequence_tokens - prompt_length(prompt);
@@ -97,7 +140,7 @@ static void decode_echo(struct prompt *prompt, const struct tokenizer *tokenizer
 /* A token whose text is not next in the echo, such as an added BOS, takes up no room in it. */
 static void find_offsets(struct prompt *prompt, const struct tokenizer *tokenizer) {
     struct detokenizer detokenizer = detokenizer_make(tokenizer, false);
-    struct buffer piece = buffer_make(MAX_TEXT_BYTES);
+    struct buffer piece = buffer_make(MAX_PROMPT_BYTES);
     const char *echo = buffer_text(&prompt->echo);
     size_t at = 0;
     int32_t characters = 0;
@@ -132,8 +175,8 @@ static bool finish(struct prompt *prompt, const char *field, const struct served
     if (settings->echo) {
         find_offsets(prompt, model->tokenizer);
     }
-    for (int32_t i = 0; settings->return_token_ids && i < prompt_length(prompt); i++) {
-        buffer_printf(&prompt->ids_json, "%s%d", i > 0 ? "," : "", prompt_ids(prompt)[i]);
+    if (settings->return_token_ids) {
+        token_ids_append(&prompt->ids_json, &prompt->ids);
     }
     return !(prompt->echo.failed || prompt->offsets.failed || prompt->ids_json.failed) ||
            REFUSE(refusal, field, "%s: too large to send back", field);
@@ -141,13 +184,14 @@ static bool finish(struct prompt *prompt, const char *field, const struct served
 
 bool prompt_read(struct prompt *prompt, const cJSON *value, const struct served_model *model,
                  const struct settings *settings, struct refusal *refusal) {
-    *prompt = prompt_make(model);
+    *prompt = prompt_make(model, settings);
     const char *text = cJSON_GetStringValue(value);
     if (!(text ? encode(prompt, text, strlen(text), model, settings, &refusal->error)
-               : read_ids(prompt, value, model->config.vocab_size, &refusal->error))) {
+               : read_ids(prompt, value, model->config.vocab_size, &refusal->error)) ||
+        !truncate_ids(prompt, text != NULL, model, settings)) {
         return refuse_tokens(prompt, "prompt", model, refusal);
     }
-    if (settings->echo && text) {
+    if (settings->echo && text && !prompt->is_truncated) {
         buffer_append_text(&prompt->echo, text);
     } else if (settings->echo && model->tokenizer) {
         decode_echo(prompt, model->tokenizer);
@@ -157,12 +201,12 @@ bool prompt_read(struct prompt *prompt, const cJSON *value, const struct served_
 
 bool prompt_read_chat(struct prompt *prompt, cJSON *body, const struct served_model *model,
                       const struct settings *settings, struct refusal *refusal) {
-    *prompt = prompt_make(model);
-    struct buffer text = buffer_make(MAX_TEXT_BYTES);
-    bool ok =
-        chat_render(model->chat_template, body, settings->add_generation_prompt, &text, refusal) &&
-        (encode(prompt, buffer_text(&text), text.length, model, settings, &refusal->error) ||
-         refuse_tokens(prompt, "messages", model, refusal));
+    *prompt = prompt_make(model, settings);
+    struct buffer text = buffer_make(MAX_PROMPT_BYTES);
+    bool ok = chat_render(model, settings, body, &text, refusal) &&
+              ((encode(prompt, buffer_text(&text), text.length, model, settings, &refusal->error) &&
+                truncate_ids(prompt, true, model, settings)) ||
+               refuse_tokens(prompt, "messages", model, refusal));
     buffer_free(&text);
     return ok && finish(prompt, "messages", model, settings, refusal);
 }

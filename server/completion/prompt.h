@@ -3,6 +3,10 @@
 
 #include "server/completion/served_model.h"
 
+enum {
+    MAX_PROMPT_BYTES = 32 << 20
+};
+
 /* All that grows with the prompt is made here, so that the engine's thread need only copy it. */
 struct prompt {
     struct buffer ids;      /* int32_t */
@@ -11,6 +15,7 @@ struct prompt {
     struct buffer echo;     /* with echo: the text */
     struct buffer offsets;  /* with echo: int32_t, where each token starts in it, in characters */
     int32_t echo_characters;
+    bool is_truncated;
 };
 
 /* `value` is a string or a list of token ids. Free the prompt even after a failure. */

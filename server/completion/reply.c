@@ -1,5 +1,7 @@
 #include "server/completion/reply.h"
 
+#include "engine/base/random.h"
+
 static bool is_own_stop_token(const struct settings *settings, int32_t token) {
     const int32_t *tokens = (const int32_t *)settings->stop_tokens.data;
     for (size_t i = 0; i < settings->stop_tokens.length / sizeof *tokens; i++) {
@@ -15,7 +17,8 @@ static void append_ending(const struct choice *choice, struct buffer *json) {
     static const char *const reasons[] = {
         [FINISH_NONE] = NULL, [FINISH_STOP] = "stop", [FINISH_LENGTH] = "length"};
     buffer_append_text(json, ",\"finish_reason\":");
-    json_append_text(json, reasons[choice->finish]);
+    bool has_called = choice->finish == FINISH_STOP && choice->tools.taken_count > 0;
+    json_append_text(json, has_called ? "tool_calls" : reasons[choice->finish]);
     if (choice->finish == FINISH_NONE) {
         return;
     }
@@ -27,21 +30,51 @@ static void append_ending(const struct choice *choice, struct buffer *json) {
     }
 }
 
-static void take_text(struct choice *choice, bool is_chunk, struct buffer *json) {
-    bool is_chat = choice->settings->kind == REQUEST_CHAT;
-    const char *opening = ",\"text\":";
-    if (is_chat && !is_chunk) {
-        opening = ",\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":";
-    } else if (is_chat) {
-        /* The role comes with the first token: load generators count every chunk as one. */
-        opening = choice->taken_before ? ",\"delta\":{\"content\":"
-                                       : ",\"delta\":{\"role\":\"assistant\",\"content\":";
+static void append_call(const struct choice *choice, const struct tool_call *call, bool is_chunk,
+                        struct buffer *json) {
+    buffer_append_text(json, "{");
+    if (is_chunk) {
+        buffer_printf(json, "\"index\":%d,", call->index);
     }
-    buffer_append_text(json, opening);
+    buffer_printf(json, "\"id\":\"call_%016llx\",\"type\":\"function\",\"function\":{\"name\":",
+                  (unsigned long long)random_bits(choice->first_token_ns, call->index));
+    json_append_text(json, call->name);
+    buffer_append_text(json, ",\"arguments\":");
+    json_append_text(json, call->arguments);
+    buffer_append_text(json, "}}");
+}
+
+/* Appends a member and its comma, and returns true, if there are calls to give. */
+static bool take_calls(struct choice *choice, bool is_chunk, struct buffer *json) {
+    bool has_calls = false;
+    for (struct tool_call call; tool_parser_take(&choice->tools, &call);) {
+        if (call.index == 0 || choice->settings->parallel_tool_calls) {
+            buffer_append_text(json, has_calls ? "," : "\"tool_calls\":[");
+            append_call(choice, &call, is_chunk, json);
+            has_calls = true;
+        }
+    }
+    buffer_append_text(json, has_calls ? "]," : "");
+    return has_calls;
+}
+
+static void take_text(struct choice *choice, struct buffer *json) {
     json_append_string(json, buffer_text(&choice->text), choice->text.length);
-    buffer_append_text(json, is_chat ? "}" : "");
     json->failed |= choice->text.failed;
     buffer_clear(&choice->text);
+}
+
+/* The role comes with the first token: load generators count every chunk as one. */
+static void take_message(struct choice *choice, bool is_chunk, struct buffer *json) {
+    buffer_append_text(json, is_chunk ? ",\"delta\":{" : ",\"message\":{\"refusal\":null,");
+    buffer_append_text(json, choice->taken_before ? "" : "\"role\":\"assistant\",");
+    if (take_calls(choice, is_chunk, json) && choice->text.length == 0) {
+        buffer_append_text(json, "\"content\":null");
+    } else {
+        buffer_append_text(json, "\"content\":");
+        take_text(choice, json);
+    }
+    buffer_append_text(json, "}");
 }
 
 /* vLLM puts these in the choice of a completion, and beside the choices of a chat. */
@@ -59,7 +92,12 @@ static void take_choice(struct choice *choice, bool is_chunk, struct buffer *jso
     buffer_append_text(json, "{");
     append_prompt_ids(choice, REQUEST_TEXT, json);
     buffer_printf(json, "\"index\":%d", choice->index);
-    take_text(choice, is_chunk, json);
+    if (choice->settings->kind == REQUEST_CHAT) {
+        take_message(choice, is_chunk, json);
+    } else {
+        buffer_append_text(json, ",\"text\":");
+        take_text(choice, json);
+    }
     buffer_append_text(json, ",\"logprobs\":");
     if (choice->settings->sampling.logprobs == NO_LOGPROBS) {
         buffer_append_text(json, "null");

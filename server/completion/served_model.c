@@ -22,15 +22,15 @@ bool served_model_find(struct served_model *model, const struct model_options *o
         return false;
     }
     request.parts |= options->engine.dummy_weights ? 0 : HUB_WEIGHTS;
-    request.parts |= options->tokenizer ? 0 : HUB_TOKENIZER;
+    request.parts |= options->tokenizer || options->skip_tokenizer ? 0 : HUB_TOKENIZER;
     if (!hub_resolve(&request, model->directory, error)) {
         return false;
     }
     if (!options->tokenizer) {
         return path_format(model->tokenizer_directory, error, "%s", model->directory);
     }
-    request =
-        (struct hub_request){options->tokenizer, NULL, options->download_directory, HUB_TOKENIZER};
+    request = (struct hub_request){options->tokenizer, options->tokenizer_revision,
+                                   options->download_directory, HUB_TOKENIZER};
     return hub_resolve(&request, model->tokenizer_directory, error) ||
            FAIL_CONTEXT(error, "--tokenizer");
 }
@@ -93,17 +93,18 @@ static bool add_listed_eos_tokens(struct served_model *model, const char *file,
     return ok;
 }
 
+const char *served_model_special_token(const struct served_model *model, const char *name) {
+    const cJSON *token = json_get(model->tokenizer_config, name);
+    return cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);
+}
+
 static bool add_tokenizer_eos_token(struct served_model *model, struct error *error) {
-    cJSON *config = NULL;
-    bool ok = read_optional(model->tokenizer_directory, "tokenizer_config.json", &config, error);
-    const cJSON *token = json_get(config, "eos_token");
-    const char *spelling =
-        cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);
-    if (spelling) {
-        ok = add_eos_token(model, tokenizer_find(model->tokenizer, spelling), error);
+    if (!read_optional(model->tokenizer_directory, "tokenizer_config.json",
+                       &model->tokenizer_config, error)) {
+        return false;
     }
-    cJSON_Delete(config);
-    return ok;
+    const char *spelling = served_model_special_token(model, "eos_token");
+    return !spelling || add_eos_token(model, tokenizer_find(model->tokenizer, spelling), error);
 }
 
 static bool load_eos_tokens(struct served_model *model, struct error *error) {
@@ -137,13 +138,40 @@ static bool load_defaults(struct served_model *model, struct error *error) {
                       directory, refusal.error.message);
 }
 
+/* A flag that was left out gives true and NULL. */
+static bool parse_object(const char *text, cJSON **object, struct error *error) {
+    *object = text ? json_parse(text, strlen(text), error) : NULL;
+    return !text || cJSON_IsObject(*object) || (*object && FAIL(error, "expected a JSON object"));
+}
+
+static bool apply_flags(struct served_model *model, struct error *error) {
+    const struct model_options *options = model->options;
+    struct settings *defaults = &model->defaults;
+    defaults->spell_tokens_as_ids = options->spell_tokens_as_ids;
+    defaults->include_usage = options->force_usage;
+    defaults->can_parse_tools = options->auto_tool_choice;
+    defaults->tool_format = options->tool_parser && strcmp(options->tool_parser, "hermes") == 0
+                                ? TOOL_FORMAT_HERMES
+                                : TOOL_FORMAT_LLAMA3_JSON;
+    if (!parse_object(options->template_variables, &model->template_variables, error)) {
+        return FAIL_CONTEXT(error, "--default-chat-template-kwargs");
+    }
+    cJSON *overrides;
+    struct refusal refusal = {0};
+    bool ok = parse_object(options->generation_overrides, &overrides, &refusal.error) &&
+              (!overrides || settings_read(defaults, REQUEST_DEFAULTS, overrides, 0, &refusal));
+    cJSON_Delete(overrides);
+    return ok || FAIL(error, "--override-generation-config: %s", refusal.error.message);
+}
+
 bool served_model_launch(struct served_model *model, const struct engine_listener *listener,
                          struct error *error) {
     struct engine_options options = model->options->engine;
     options.model_directory = model->directory;
     model->engine = engine_create(&options, &model->config, listener, error);
-    return model->engine && load_text(model, error) && load_eos_tokens(model, error) &&
-           load_defaults(model, error);
+    return model->engine && (model->options->skip_tokenizer || load_text(model, error)) &&
+           load_eos_tokens(model, error) && load_defaults(model, error) &&
+           apply_flags(model, error);
 }
 
 void served_model_set_ready(struct served_model *model) {
@@ -152,12 +180,34 @@ void served_model_set_ready(struct served_model *model) {
 
 void served_model_close(struct served_model *model) {
     engine_destroy(model->engine);
+    cJSON_Delete(model->tokenizer_config);
+    cJSON_Delete(model->template_variables);
     if (model->chat_template) {
         chat_template_destroy(model->chat_template);
     }
     if (model->tokenizer) {
         tokenizer_destroy(model->tokenizer);
     }
+}
+
+bool served_model_check_name(const struct served_model *model, const cJSON *body,
+                             struct refusal *refusal) {
+    const cJSON *name = json_get(body, "model");
+    const struct flag_words *names = &model->options->served_names;
+    if (name && !cJSON_IsString(name)) {
+        return REFUSE(refusal, "model", "model: expected a string");
+    }
+    if (!name || !*name->valuestring) {
+        return true;
+    }
+    for (int32_t i = 0; i < names->count; i++) {
+        if (strcmp(name->valuestring, names->words[i]) == 0) {
+            return true;
+        }
+    }
+    refusal->code = CODE_MODEL_NOT_FOUND;
+    return REFUSE(refusal, "model", "model: '%.200s' does not exist; the model here is '%s'",
+                  name->valuestring, names->words[0]);
 }
 
 uint64_t served_model_draw_seed(struct served_model *model) {

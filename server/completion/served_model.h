@@ -23,6 +23,8 @@ struct served_model {
     struct engine *engine;
     struct tokenizer *tokenizer;         /* NULL: token ids only */
     struct chat_template *chat_template; /* NULL: no chat */
+    cJSON *tokenizer_config;             /* or NULL */
+    cJSON *template_variables;           /* of --default-chat-template-kwargs, or NULL */
     struct settings defaults;
     int32_t eos_tokens[MAX_EOS_TOKENS];
     int32_t eos_token_count;
@@ -44,6 +46,13 @@ void served_model_set_ready(struct served_model *model);
 
 /* Ends the ranks. Takes a model that is all zeros, or on which any call failed. */
 void served_model_close(struct served_model *model);
+
+/* Whether a request's `model` is left out, or is one of the served names. */
+MUST_CHECK bool served_model_check_name(const struct served_model *model, const cJSON *body,
+                                        struct refusal *refusal);
+
+/* The text of the token with a name such as "eos_token", or NULL. */
+const char *served_model_special_token(const struct served_model *model, const char *name);
 
 /* A seed for a choice whose request has none; never the same twice. */
 uint64_t served_model_draw_seed(struct served_model *model);
