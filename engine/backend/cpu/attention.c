@@ -50,6 +50,11 @@ static struct kv_head kv_head_of(const struct cpu *cpu, const struct plan_chunk 
     };
 }
 
+static int64_t scratch_floats(const struct cpu *cpu) {
+    return attention_scratch_floats(cpu->options.shape.head_size,
+                                    cpu->options.limits.max_model_len);
+}
+
 bool attention_create(struct cpu *cpu, struct error *error) {
     const struct backend_options *options = &cpu->options;
     const struct plan_limits *limits = &options->limits;
@@ -63,8 +68,7 @@ bool attention_create(struct cpu *cpu, struct error *error) {
     return (cpu->rope_frequencies || !options->rope_frequencies) &&
            TAKE_WORKSPACE(cpu, cpu->rotations, rows * options->shape.head_size, error) &&
            TAKE_WORKSPACE(cpu, cpu->attention_tasks, tasks, error) &&
-           TAKE_WORKSPACE(cpu, cpu->scores,
-                          options->threads * attention_scratch_floats(limits->max_model_len),
+           TAKE_WORKSPACE(cpu, cpu->attention_scratch, options->threads * scratch_floats(cpu),
                           error);
 }
 
@@ -179,14 +183,21 @@ static int32_t skip_blocks(const struct cpu *cpu, int32_t position, struct kv_he
     return count * cpu->options.limits.block_size;
 }
 
+static void name_following(const struct attention_job *job, const struct attention_task *task,
+                           struct attention_tile *tile) {
+    const struct plan_chunk *chunk = &plan_chunks(job->cpu->plan)[task->chunk];
+    tile->following = kv_head_of(job->cpu, chunk, job->layer, task->kv_head);
+    tile->following_length =
+        chunk->position - skip_blocks(job->cpu, chunk->position, &tile->following);
+}
+
 static void attend_task(const void *argument, int32_t index, int32_t thread) {
     const struct attention_job *job = argument;
     const struct cpu *cpu = job->cpu;
     const struct attention_task *task = &cpu->attention_tasks[index];
     const struct plan_chunk *chunk = &plan_chunks(cpu->plan)[task->chunk];
     struct kv_head head = kv_head_of(cpu, chunk, job->layer, task->kv_head);
-    float *scores =
-        cpu->scores + thread * attention_scratch_floats(cpu->options.limits.max_model_len);
+    float *scratch = cpu->attention_scratch + thread * scratch_floats(cpu);
     int32_t group = group_size(cpu);
     int32_t skipped = skip_blocks(cpu, chunk->position + task->first_query / group, &head);
     int32_t end = min_i64(task->first_query + TASK_QUERIES, chunk->row_count * group);
@@ -200,7 +211,10 @@ static void attend_task(const void *argument, int32_t index, int32_t thread) {
             tile.queries[row] = row_of(job->qkv, chunk->first_row + token) + column;
             tile.outputs[row] = row_of(job->output, chunk->first_row + token) + column;
         }
-        cpu->kernels->attend(&head, &tile, scores);
+        if (first + TILE_ROWS >= end && index + 1 < cpu->attention_task_count) {
+            name_following(job, task + 1, &tile);
+        }
+        cpu->kernels->attend(&head, &tile, scratch);
     }
 }
 

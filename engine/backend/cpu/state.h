@@ -35,7 +35,7 @@ struct cpu {
     float *rotations;              /* [max_rows][2][head_size / 2]: cosines, sines */
     struct attention_task *attention_tasks;
     int32_t attention_task_count;
-    float *scores; /* [threads][attention scratch] */
+    float *attention_scratch; /* [threads][attention_scratch_floats()] */
 
     /* sampler.c */
     struct sampler_slot *slots;   /* [slot_count] */

@@ -59,29 +59,37 @@ struct attention_pass {
     const struct kv_head *head;
     const struct attention_tile *tile;
     int32_t length; /* tokens that the last row sees */
+    float *queries; /* [head_size][TILE_ROWS] */
     float *scores;  /* [rows][stride] */
     int64_t stride;
     float totals[TILE_ROWS]; /* of each row's exponentiated scores */
 };
 
-/* Blocks are scattered, so the hardware cannot guess the next tile: it is fetched meanwhile. */
+/* Blocks are scattered, so the hardware cannot guess what comes next. To keep memory busy
+ * throughout, scoring fetches the next keys and these keys' values, and weighing fetches the keys
+ * that the following tile of queries will want. */
 INLINE void score_keys(int rows, const struct attention_pass *pass, const bf16_pair *keys,
                        const bf16_pair *upcoming, float *scores) {
     floats sums[TILE_ROWS][SCORE_VECTORS] = {0};
     int64_t to_values = values_offset(pass->head, 0);
-    for (int64_t element = 0; element < pass->head->head_size; element += 2) {
+    const float *queries = pass->queries;
+    for (int32_t pairs = pass->head->head_size / 2; pairs > 0; pairs--) {
         __builtin_prefetch(upcoming, 0, 2);
-        __builtin_prefetch(upcoming + to_values, 0, 2);
+        __builtin_prefetch(keys + to_values, 0, 2);
         UNROLL
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < 2; half++, queries += TILE_ROWS) {
             OPAQUE(keys);
+            floats columns[SCORE_VECTORS];
+            UNROLL
+            for (int vector = 0; vector < SCORE_VECTORS; vector++) {
+                columns[vector] = load_half(keys + vector * LANES, half);
+            }
             UNROLL
             for (int row = 0; row < rows; row++) {
-                floats query = splat(pass->tile->queries[row][element + half]);
+                floats query = splat(queries[row]);
                 UNROLL
                 for (int vector = 0; vector < SCORE_VECTORS; vector++) {
-                    sums[row][vector] = MULTIPLY_ADD(query, load_half(keys + vector * LANES, half),
-                                                     sums[row][vector]);
+                    ACCUMULATE(sums[row][vector], query, columns[vector]);
                 }
             }
         }
@@ -115,15 +123,22 @@ INLINE void score_all(int rows, const struct attention_pass *pass) {
 INLINE void weigh_values(int rows, const struct attention_pass *pass, int32_t element) {
     floats sums[TILE_ROWS][2] = {0};
     struct tile_cursor cursor = {.head = pass->head};
+    struct tile_cursor following = {.head = &pass->tile->following};
+    int64_t offset = values_offset(pass->head, element);
     for (int32_t first = 0; first < pass->length; first += KV_TILE_TOKENS) {
-        const bf16_pair *values = next_tile(&cursor) + values_offset(pass->head, element);
+        const bf16_pair *values = next_tile(&cursor) + offset;
+        const bf16_pair *upcoming = first < pass->tile->following_length
+                                        ? next_tile(&following) + element / 2 * KV_TILE_TOKENS
+                                        : values;
         int64_t end = min_i64(first + KV_TILE_TOKENS, pass->length);
-        for (int64_t token = first; token < end; token++, values += LANES) {
+        for (int64_t token = first; token < end; token++, values += LANES, upcoming += LANES) {
+            __builtin_prefetch(upcoming, 0, 2);
+            floats columns[2] = {load_half(values, 0), load_half(values, 1)};
             UNROLL
             for (int row = 0; row < rows; row++) {
                 floats weight = splat(pass->scores[row * pass->stride + token]);
-                sums[row][0] = MULTIPLY_ADD(weight, load_half(values, 0), sums[row][0]);
-                sums[row][1] = MULTIPLY_ADD(weight, load_half(values, 1), sums[row][1]);
+                ACCUMULATE(sums[row][0], weight, columns[0]);
+                ACCUMULATE(sums[row][1], weight, columns[1]);
             }
         }
     }
@@ -142,20 +157,26 @@ INLINE void weigh_values(int rows, const struct attention_pass *pass, int32_t el
     }
 }
 
-static void attend(const struct kv_head *head, const struct attention_tile *tile, float *scores) {
+static void attend(const struct kv_head *head, const struct attention_tile *tile, float *scratch) {
     struct attention_pass pass = {
         .head = head,
         .tile = tile,
         .length = tile->positions[tile->rows - 1] + 1,
-        .scores = scores,
+        .queries = scratch,
+        .scores = scratch + TILE_ROWS * head->head_size,
     };
-    pass.stride = attention_scratch_floats(pass.length) / TILE_ROWS;
+    pass.stride = attention_score_stride(pass.length);
+    for (int32_t row = 0; row < tile->rows; row++) {
+        for (int32_t element = 0; element < head->head_size; element++) {
+            pass.queries[element * TILE_ROWS + row] = tile->queries[row][element];
+        }
+    }
     WITH_CONSTANT_ROWS(tile->rows, score_all, &pass)
 
     int32_t padded = round_up(pass.length, LANES);
     float scale = 1 / sqrtf(head->head_size);
     for (int32_t row = 0; row < tile->rows; row++) {
-        float *own = scores + row * pass.stride;
+        float *own = pass.scores + row * pass.stride;
         for (int32_t token = 0; token < tile->oldest[row]; token++) {
             own[token] = -INFINITY;
         }

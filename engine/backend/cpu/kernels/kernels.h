@@ -71,6 +71,9 @@ struct attention_tile {
     int32_t oldest[TILE_ROWS]; /* the first position that each sees */
     const float *queries[TILE_ROWS];
     float *outputs[TILE_ROWS];
+    /* The head that this thread is likely to read next, and how many of its tokens; 0 for none. */
+    struct kv_head following;
+    int32_t following_length;
 };
 
 struct row_norm {
@@ -88,8 +91,8 @@ struct kernels {
     struct product_kernels int8;
     void (*store_kv)(const struct kv_head *head, int32_t position, const float *key,
                      const float *value);
-    /* `scores` is scratch of attention_scratch_floats(). */
-    void (*attend)(const struct kv_head *head, const struct attention_tile *tile, float *scores);
+    /* `scratch` has attention_scratch_floats(). */
+    void (*attend)(const struct kv_head *head, const struct attention_tile *tile, float *scratch);
     void (*add_norm)(const struct row_norm *norm, float *residual, const float *addend,
                      float *output);
     /* The first of the largest values; 0 where none is comparable. */
@@ -108,8 +111,12 @@ static inline int64_t kv_tile_pairs(int32_t head_size, int32_t lanes) {
     return (head_size + round_up(head_size, 2 * lanes)) / 2 * KV_TILE_TOKENS;
 }
 
-static inline int64_t attention_scratch_floats(int32_t max_length) {
-    return TILE_ROWS * (round_up(max_length, KV_TILE_TOKENS) + KV_TILE_TOKENS);
+static inline int64_t attention_score_stride(int32_t length) {
+    return round_up(length, KV_TILE_TOKENS) + KV_TILE_TOKENS;
+}
+
+static inline int64_t attention_scratch_floats(int32_t head_size, int32_t max_length) {
+    return TILE_ROWS * (head_size + attention_score_stride(max_length));
 }
 
 /* `name` is a table's, or "auto" for the fastest that this CPU runs. */
