@@ -1,4 +1,4 @@
-"""However the front ends, it leaves no process and no shared memory; a signal also loses no work."""
+"""However the front ends, it leaves no process or shared memory. A signal also loses no work."""
 
 import contextlib
 import gzip
