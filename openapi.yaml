@@ -5,7 +5,10 @@ info:
   description: >-
     An OpenAI-style inference server that can be profiled while it serves. A body is read as JSON
     whatever its content type; unknown fields are ignored, and null means unset. Every reply has an
-    X-Request-Id. A request whose Origin is not this server gets 403.
+    X-Request-Id. A request whose Origin is neither this server nor in --allowed-origins gets 403.
+    With --api-key, a request with no valid key gets 401, but on routes whose security is empty.
+
+security: [{}, {key: []}]
 
 paths:
   /v1/completions:
@@ -27,6 +30,7 @@ paths:
                   - $ref: "#/components/schemas/Completion"
                   - $ref: "#/components/schemas/Error"
         "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
         "403": {$ref: "#/components/responses/Foreign"}
         "404": {$ref: "#/components/responses/UnknownModel"}
         "413": {$ref: "#/components/responses/TooLarge"}
@@ -53,6 +57,7 @@ paths:
                   - $ref: "#/components/schemas/ChatChunk"
                   - $ref: "#/components/schemas/Error"
         "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
         "403": {$ref: "#/components/responses/Foreign"}
         "404": {$ref: "#/components/responses/UnknownModel"}
         "413": {$ref: "#/components/responses/TooLarge"}
@@ -68,11 +73,115 @@ paths:
           description: The list.
           content:
             application/json: {schema: {$ref: "#/components/schemas/Models"}}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
         "503": {$ref: "#/components/responses/Unavailable"}
+
+  /tokenize:
+    post:
+      summary: The token ids of a prompt, or of a conversation as the chat route would see it
+      requestBody:
+        required: true
+        content:
+          application/json: {schema: {$ref: "#/components/schemas/TokenizeRequest"}}
+      responses:
+        "200":
+          description: The ids, which may be more than the context holds.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [count, max_model_len, tokens]
+                properties:
+                  count: {type: integer}
+                  max_model_len: {type: integer}
+                  tokens: {$ref: "#/components/schemas/TokenIds"}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "404": {$ref: "#/components/responses/UnknownModel"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "429": {$ref: "#/components/responses/Busy"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /detokenize:
+    post:
+      summary: The text of token ids, special tokens included
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [tokens]
+              properties:
+                model: {type: [string, "null"]}
+                tokens: {$ref: "#/components/schemas/TokenIds"}
+      responses:
+        "200":
+          description: The text.
+          content:
+            application/json:
+              schema: {type: object, required: [prompt], properties: {prompt: {type: string}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "404": {$ref: "#/components/responses/UnknownModel"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "429": {$ref: "#/components/responses/Busy"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /tokenizer_info:
+    get:
+      summary: The tokenizer's special tokens and chat template
+      responses:
+        "200":
+          description: What the tokenizer lacks is null.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [tokenizer_class, model_max_length, eos_token, chat_template]
+                properties:
+                  tokenizer_class: {type: string}
+                  model_max_length: {type: integer}
+                  bos_token: {type: [string, "null"]}
+                  eos_token: {type: [string, "null"]}
+                  pad_token: {type: [string, "null"]}
+                  unk_token: {type: [string, "null"]}
+                  chat_template: {type: [string, "null"]}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /reset_prefix_cache:
+    post:
+      summary: Empty the prefix cache; running requests go on
+      responses:
+        "200":
+          description: It is empty.
+          content:
+            application/json:
+              schema: {type: object, required: [success], properties: {success: {const: true}}}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /metrics:
+    get:
+      summary: vLLM's metrics, and each rank's time
+      security: []
+      responses:
+        "200":
+          description: Prometheus's text format.
+          content:
+            text/plain: {schema: {type: string}}
 
   /health:
     get:
       summary: Whether requests can be served
+      security: []
       responses:
         "200": {description: Ready. The body is empty.}
         "503": {$ref: "#/components/responses/Unavailable"}
@@ -80,12 +189,14 @@ paths:
   /live:
     get:
       summary: Whether the front process runs
+      security: []
       responses:
         "200": {description: It does. The body is empty.}
 
   /version:
     get:
       summary: The server's version
+      security: []
       responses:
         "200":
           description: The version.
@@ -96,6 +207,7 @@ paths:
   /openapi.yaml:
     get:
       summary: This document
+      security: []
       responses:
         "200":
           description: The document.
@@ -124,6 +236,7 @@ paths:
           content:
             application/json: {schema: {$ref: "#/components/schemas/ProfileId"}}
         "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
         "403": {$ref: "#/components/responses/Foreign"}
         "409":
           description: A profile is recording, or is still being written.
@@ -159,6 +272,7 @@ paths:
           content:
             application/json: {schema: {$ref: "#/components/schemas/ProfileId"}}
         "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
         "403": {$ref: "#/components/responses/Foreign"}
         "413": {$ref: "#/components/responses/TooLarge"}
         "500":
@@ -180,13 +294,20 @@ paths:
           description: The status.
           content:
             application/json: {schema: {$ref: "#/components/schemas/ProfileStatus"}}
+        "401": {$ref: "#/components/responses/NoKey"}
 
 components:
+  securitySchemes:
+    key: {type: http, scheme: bearer}
+
   responses:
-    Invalid:
-      description: The request is wrong, or asks for what is not supported. `param` names the field.
+    NoKey:
+      description: The server has an API key, and the request brought none or a wrong one.
       content: &error
         application/json: {schema: {$ref: "#/components/schemas/Error"}}
+    Invalid:
+      description: The request is wrong, or asks for what is not supported. `param` names the field.
+      content: *error
     Foreign:
       description: The request came from a page of another origin.
       content: *error
@@ -236,6 +357,12 @@ components:
         add_special_tokens:
           type: [boolean, "null"]
           description: Let the tokenizer add its own, such as BOS. On for a prompt, off for chat.
+        truncate_prompt_tokens:
+          type: [integer, "null"]
+          minimum: -1
+          not: {const: 0}
+          description: Keep this many tokens of the prompt; with -1, as many as max_tokens leaves.
+        truncation_side: {enum: [left, right, null], default: left, description: The end that goes.}
         "n": {type: [integer, "null"], minimum: 1, maximum: 128, default: 1}
         max_tokens:
           type: [integer, "null"]
@@ -282,13 +409,17 @@ components:
         guided_grammar: {x-unsupported: true, enum: [null]}
         guided_json: {x-unsupported: true, enum: [null]}
         guided_regex: {x-unsupported: true, enum: [null]}
+        kv_transfer_params: {x-unsupported: true, enum: [null, {}]}
         logits_processors: {x-unsupported: true, enum: [null, []]}
+        logprob_token_ids: {x-unsupported: true, enum: [null, []]}
         priority: {x-unsupported: true, enum: [null, 0]}
         prompt_logprobs: {x-unsupported: true, enum: [null]}
+        repetition_detection: {x-unsupported: true, enum: [null]}
         response_format: {x-unsupported: true, enum: [null, {type: text}]}
+        return_token_offsets: {x-unsupported: true, enum: [null, false]}
         structural_tag: {x-unsupported: true, enum: [null]}
         structured_outputs: {x-unsupported: true, enum: [null, {}]}
-        truncate_prompt_tokens: {x-unsupported: true, enum: [null]}
+        thinking_token_budget: {x-unsupported: true, enum: [null]}
         use_beam_search: {x-unsupported: true, enum: [null, false]}
 
     CompletionRequest:
@@ -311,31 +442,84 @@ components:
         suffix: {x-unsupported: true, enum: [null, ""]}
 
     ChatRequest:
-      $ref: "#/components/schemas/CommonRequest"
+      allOf:
+        - $ref: "#/components/schemas/CommonRequest"
+        - $ref: "#/components/schemas/Conversation"
       required: [messages]
       properties:
-        messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Message"}}
-        chat_template_kwargs: {type: [object, "null"], description: More template variables.}
-        add_generation_prompt: {type: [boolean, "null"], default: true}
+        tool_choice:
+          enum: [auto, none, null]
+          description: With tools, auto is the default and needs --enable-auto-tool-choice.
+        parallel_tool_calls: {type: [boolean, "null"], default: true}
+        documents: {type: [array, "null"], description: For templates that take them.}
+        reasoning_effort:
+          type: [string, "null"]
+          description: A variable of the template. Sets enable_thinking too, to false for none.
         logprobs: {type: [boolean, "null"], default: false}
         top_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
         audio: {x-unsupported: true, enum: [null]}
-        chat_template: {x-unsupported: true, enum: [null]}
-        continue_final_message: {x-unsupported: true, enum: [null, false]}
-        documents: {x-unsupported: true, enum: [null, []]}
         echo: {x-unsupported: true, enum: [null, false]}
         function_call: {x-unsupported: true, enum: [null, none, auto]}
         functions: {x-unsupported: true, enum: [null, []]}
         modalities: {x-unsupported: true, enum: [null, [text]]}
-        tool_choice: {x-unsupported: true, enum: [null, none, auto]}
-        tools: {x-unsupported: true, enum: [null, []]}
+        return_prompt_text: {x-unsupported: true, enum: [null, false]}
         web_search_options: {x-unsupported: true, enum: [null]}
+
+    TokenizeRequest:
+      $ref: "#/components/schemas/Conversation"
+      type: object
+      anyOf: [{required: [prompt]}, {required: [messages]}]
+      properties:
+        model: {type: [string, "null"]}
+        prompt: {type: string}
+        add_special_tokens: {type: [boolean, "null"], description: "On for a prompt, off for chat."}
+        return_token_strs: {x-unsupported: true, enum: [null, false]}
+
+    Conversation:
+      properties:
+        messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Message"}}
+        chat_template_kwargs:
+          type: [object, "null"]
+          maxProperties: 256
+          description: More variables for the template.
+        add_generation_prompt: {type: [boolean, "null"], default: true}
+        continue_final_message:
+          type: [boolean, "null"]
+          default: false
+          description: End the prompt inside the last message. Needs add_generation_prompt false.
+        tools:
+          type: [array, "null"]
+          items:
+            type: object
+            required: [function]
+            properties:
+              type: {const: function}
+              function: {type: object, required: [name], properties: {name: {type: string}}}
+        chat_template: {x-unsupported: true, enum: [null]}
+
+    ToolCalls:
+      type: array
+      items:
+        type: object
+        required: [id, type, function]
+        properties:
+          index: {type: integer, description: "In a stream, where each call comes whole."}
+          id: {type: string}
+          type: {const: function}
+          function:
+            type: object
+            required: [name, arguments]
+            properties:
+              name: {type: string}
+              arguments: {type: string, description: A JSON object.}
 
     Message:
       type: object
       required: [role]
       properties:
         role: {type: string, minLength: 1}
+        tool_calls: {anyOf: [{$ref: "#/components/schemas/ToolCalls"}, {type: "null"}]}
+        tool_call_id: {type: [string, "null"]}
         content:
           type: [string, array, "null"]
           description: Parts are joined by line breaks. Only an assistant's content may be null.
@@ -372,7 +556,7 @@ components:
       properties:
         index: {type: integer, description: The prompt's index times n, plus the choice's.}
         token_ids: {$ref: "#/components/schemas/TokenIds"}
-        finish_reason: {enum: [stop, length, null]}
+        finish_reason: {enum: [stop, length, tool_calls, null]}
         stop_reason:
           type: [string, integer, "null"]
           description: Which of the request's own stop strings or tokens ended it.
@@ -444,7 +628,8 @@ components:
                 required: [role, content]
                 properties:
                   role: {const: assistant}
-                  content: {type: string}
+                  content: {type: [string, "null"]}
+                  tool_calls: {$ref: "#/components/schemas/ToolCalls"}
                   refusal: {type: "null"}
 
     ChatChunk:
@@ -466,7 +651,8 @@ components:
                 required: [content]
                 properties:
                   role: {const: assistant}
-                  content: {type: string}
+                  content: {type: [string, "null"]}
+                  tool_calls: {$ref: "#/components/schemas/ToolCalls"}
 
     Models:
       type: object
