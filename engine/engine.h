@@ -43,6 +43,7 @@ struct engine_options {
     const char *cpu_isa; /* "auto", or a kernel table's name */
     bool int8_weights;
     bool enforce_eager; /* no CUDA graphs */
+    bool share_gpus;    /* among more ranks than there are */
     double gpu_memory_share;
     int32_t rank_count;
     int32_t threads; /* of each rank */

@@ -64,6 +64,7 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
         .config = *config,
         .device = options->device,
         .enforce_eager = options->enforce_eager,
+        .share_gpus = options->share_gpus,
         .gpu_memory_share =
             options->gpu_memory_share > 0 ? options->gpu_memory_share : DEFAULT_GPU_MEMORY_SHARE,
         .int8_weights = options->int8_weights,

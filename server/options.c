@@ -104,6 +104,8 @@ static const struct flag rank_flags[] = {
      .help = "Threads of each rank. Left out, the ranks share the cores that are allowed."},
     {"enforce-eager", MODEL(engine.enforce_eager), .type = FLAG_SWITCH,
      .help = "Launch every kernel by itself, instead of replaying decode steps as CUDA graphs."},
+    {"share-gpus", MODEL(engine.share_gpus), .type = FLAG_SWITCH,
+     .help = "Allow more ranks than GPUs. It is slow, and only for checking tensor parallelism."},
     {"step-timeout", MODEL(step_timeout_s), .type = FLAG_DOUBLE, .default_text = "300",
      .minimum = 0.001, .maximum = 1e6, .value_name = "SECONDS",
      .help = "A step that takes longer counts as a hung rank."},

@@ -36,6 +36,7 @@ struct backend_options {
     int32_t threads;
     const char *cpu_isa;
     bool int8_weights;       /* only on the CPU */
+    bool share_gpus;         /* where there are fewer than ranks */
     double memory_share;     /* of a GPU's, for all that the rank keeps there */
     void *collective_memory; /* shm_comm_bytes(), shared by the ranks */
     int64_t timeout_ns;
@@ -123,7 +124,7 @@ struct backend_ops {
     bool (*allocate_kv)(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
                         struct error *error);
     /* Last of all, on every rank together: records decode steps as graphs. For a step that has one,
-     * begin_step launches it and swaps `ops` for a table that only takes the marks. May be NULL. */
+     * begin_step launches it, and the operations only leave their marks. May be NULL. */
     bool (*capture)(struct backend *backend, forward_function *forward, void *context,
                     struct error *error);
 

@@ -9,27 +9,38 @@
 #include <libgen.h>
 #include <stdlib.h>
 
+static bool find_module(char path[PATH_MAX], struct error *error) {
+    char program[PATH_MAX];
+    if (!realpath("/proc/self/exe", program)) {
+        return FAIL_ERRNO(error, "cannot find this program's folder");
+    }
+    return path_format(path, error, "%s/rankscope-cuda.so", dirname(program)) &&
+           (file_exists(path) ||
+            FAIL(error, "there is no %s; run make with the CUDA toolkit's nvcc on PATH", path));
+}
+
+void *device_open_module(struct error *error) {
+    char path[PATH_MAX];
+    if (!find_module(path, error)) {
+        return NULL;
+    }
+    void *module = dlopen(path, RTLD_NOW);
+    if (!module) {
+        error_set(error, "%s; put the CUDA libraries on LD_LIBRARY_PATH", dlerror());
+    }
+    return module;
+}
+
 static bool choose_cuda(const struct backend_options *options, struct device_choice *choice,
                         struct error *error) {
     if (options->int8_weights) {
         return FAIL(error, "--quantization int8 runs only on the CPU; leave it out to use a GPU");
     }
-    char program[PATH_MAX];
-    char path[PATH_MAX];
-    if (!realpath("/proc/self/exe", program)) {
-        return FAIL_ERRNO(error, "cannot find this program's folder");
-    }
-    if (!path_format(path, error, "%s/rankscope-cuda.so", dirname(program))) {
+    void *module = device_open_module(error);
+    if (!module) {
         return false;
     }
-    if (!file_exists(path)) {
-        return FAIL(error, "there is no %s; run make with the CUDA toolkit's nvcc on PATH", path);
-    }
-    void *module = dlopen(path, RTLD_NOW);
-    __typeof__(cuda_backend_check) *check = module ? dlsym(module, "cuda_backend_check") : NULL;
-    if (!check) {
-        return FAIL(error, "%s; put the CUDA libraries on LD_LIBRARY_PATH", dlerror());
-    }
+    __typeof__(cuda_backend_check) *check = dlsym(module, "cuda_backend_check");
     *choice = (struct device_choice){dlsym(module, "cuda_backend_create"), module};
     return check(&options->shape, error);
 }

@@ -12,6 +12,9 @@ struct device_choice {
     void *module; /* for dlsym, and never closed; NULL for the CPU */
 };
 
+/* The CUDA module, for dlsym; or NULL. It is never closed. */
+MUST_CHECK void *device_open_module(struct error *error);
+
 /* DEVICE_AUTO takes a GPU where one can run the model, and otherwise the CPU, with a warning if the
  * machine has an NVIDIA driver. All ranks of a host choose alike. */
 MUST_CHECK bool device_choose(enum device_kind wanted, const struct backend_options *options,

@@ -21,6 +21,7 @@ struct link_setup {
     int32_t cpu_max_rows;      /* stands for limits.max_rows where they choose the CPU */
     enum device_kind device;
     bool enforce_eager;
+    bool share_gpus;
     double gpu_memory_share;
     char model_directory[PATH_MAX];
     char cpu_isa[32];

@@ -110,6 +110,7 @@ static bool load(struct rank *rank, struct error *error) {
         .threads = setup->threads,
         .cpu_isa = setup->cpu_isa,
         .int8_weights = setup->int8_weights,
+        .share_gpus = setup->share_gpus,
         .memory_share = setup->gpu_memory_share,
         .collective_memory = link_collective_memory(&rank->link),
         .timeout_ns = setup->timeout_ns + FRONT_HEAD_START_NS,
