@@ -3,6 +3,8 @@
 #include "engine/base/clock.h"
 
 #include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 /* The time that a client has while nearly all connections are taken. */
@@ -22,7 +24,8 @@ struct connection {
 };
 
 void connections_init(struct connections *connections, int32_t limit, int64_t timeout_ns) {
-    *connections = (struct connections){.limit = limit, .timeout_ns = timeout_ns};
+    *connections = (struct connections){
+        .limit = limit, .timeout_ns = timeout_ns, .epoll = epoll_create1(EPOLL_CLOEXEC)};
     TAILQ_INIT(&connections->owing);
 }
 
@@ -49,6 +52,12 @@ static void change(struct connections *connections, struct connection *connectio
     enter(connections, connection, state);
 }
 
+static void watch(const struct connections *connections, struct connection *connection,
+                  int operation) {
+    struct epoll_event event = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = connection};
+    epoll_ctl(connections->epoll, operation, connection->socket, &event);
+}
+
 struct connection *connections_add(struct connections *connections, int socket) {
     struct connection *connection = malloc(sizeof *connection);
     if (!connection) {
@@ -56,14 +65,18 @@ struct connection *connections_add(struct connections *connections, int socket) 
         return NULL;
     }
     connection->socket = socket;
+    watch(connections, connection, EPOLL_CTL_ADD);
     connections->open_count++;
     enter(connections, connection, CONNECTION_OWING);
     return connection;
 }
 
 void connections_remove(struct connections *connections, struct connection *connection) {
-    change(connections, connection, CONNECTION_CUT);
-    free(connection);
+    if (connection) {
+        watch(connections, connection, EPOLL_CTL_DEL);
+        change(connections, connection, CONNECTION_CUT);
+        free(connection);
+    }
 }
 
 void connections_renew(struct connections *connections, struct connection *connection) {
@@ -76,6 +89,21 @@ void connections_set_busy(struct connections *connections, struct connection *co
 
 bool connections_are_scarce(const struct connections *connections) {
     return connections->busy_count > connections->limit * 3 / 4;
+}
+
+void connections_notice_ends(struct connections *connections) {
+    struct epoll_event events[256];
+    int count = epoll_wait(connections->epoll, events, COUNT_OF(events), 0);
+    for (int i = 0; i < count; i++) {
+        struct connection *connection = events[i].data.ptr;
+        int unread_bytes = 0;
+        ioctl(connection->socket, FIONREAD, &unread_bytes);
+        if (unread_bytes > 0 && connection->state == CONNECTION_OWING) {
+            watch(connections, connection, EPOLL_CTL_MOD); /* again, once it has read them */
+        } else {
+            shutdown(connection->socket, SHUT_RD);
+        }
+    }
 }
 
 int64_t connections_deadline_ns(const struct connections *connections) {

@@ -13,11 +13,13 @@ struct connection;
 struct connections {
     int32_t limit;
     int64_t timeout_ns;
+    int epoll;          /* readable when connections_notice_ends has work */
     int32_t open_count; /* but for those that are cut */
     int32_t busy_count;
     TAILQ_HEAD(, connection) owing;
 };
 
+/* The caller closes `epoll`, which is negative on failure. */
 void connections_init(struct connections *connections, int32_t limit, int64_t timeout_ns);
 
 /* NULL where memory is short; the socket is then cut. The other calls take that NULL. */
@@ -31,6 +33,10 @@ void connections_set_busy(struct connections *connections, struct connection *co
 
 /* Whether so many are busy that the rest must be kept for what is answered at once. */
 bool connections_are_scarce(const struct connections *connections);
+
+/* libmicrohttpd waits for edges, and takes a short read to mean that nothing more has come. So it
+ * misses an end of input that arrives together with the last bytes. This gives it another edge. */
+void connections_notice_ends(struct connections *connections);
 
 /* When connections_sweep next has work, or NO_DEADLINE. */
 int64_t connections_deadline_ns(const struct connections *connections);

@@ -72,7 +72,9 @@ static void notice_hangups(struct http_server *server) {
     struct epoll_event events[256];
     int count = epoll_wait(server->epoll, events, COUNT_OF(events), 0);
     for (int i = 0; i < count; i++) {
-        if (events[i].data.ptr) {
+        if (events[i].data.ptr == &server->connections) {
+            connections_notice_ends(&server->connections);
+        } else if (events[i].data.ptr) {
             exchange_hang_up(events[i].data.ptr);
         }
     }
@@ -102,6 +104,11 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
     }
 }
 
+static bool nest(const struct http_server *server, int epoll, void *tag) {
+    struct epoll_event event = {.events = EPOLLIN, .data.ptr = tag};
+    return epoll_ctl(server->epoll, EPOLL_CTL_ADD, epoll, &event) == 0;
+}
+
 static bool start(struct http_server *server, int socket, unsigned timeout_s, struct error *error) {
     unsigned max_connections = make_room_for_connections();
     connections_init(&server->connections, max_connections, timeout_s * NS_PER_S);
@@ -114,14 +121,10 @@ static bool start(struct http_server *server, int socket, unsigned timeout_s, st
             MHD_OPTION_CONNECTION_TIMEOUT, timeout_s, MHD_OPTION_NOTIFY_CONNECTION, on_connection,
             server, MHD_OPTION_NOTIFY_COMPLETED, request_on_completed, NULL, MHD_OPTION_END);
     }
-    struct epoll_event event = {.events = EPOLLIN};
-    if (!server->daemon ||
-        epoll_ctl(server->epoll, EPOLL_CTL_ADD,
-                  MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd,
-                  &event) != 0) {
-        return FAIL_ERRNO(error, "cannot start the HTTP server");
-    }
-    return true;
+    return (server->daemon && nest(server, server->connections.epoll, &server->connections) &&
+            nest(server, MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd,
+                 NULL)) ||
+           FAIL_ERRNO(error, "cannot start the HTTP server");
 }
 
 struct http_server *http_create(int socket, int32_t timeout_s, http_handler *handler, void *context,
@@ -152,6 +155,7 @@ void http_destroy(struct http_server *server) {
     if (server->daemon) {
         MHD_stop_daemon(server->daemon);
     }
+    file_close(&server->connections.epoll);
     file_close(&server->epoll);
     free(server);
 }

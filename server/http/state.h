@@ -37,7 +37,8 @@ struct http_exchange {
 
 struct http_server {
     struct MHD_Daemon *daemon;
-    int epoll; /* the daemon's own, and the socket of each held exchange, for its hang-up */
+    int epoll; /* the daemon's, the connections', and each held exchange's socket, for its hang-up
+                */
     http_handler *handler;
     void *context;
     LIST_HEAD(, http_exchange) exchanges;

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import socket
 
@@ -70,6 +71,19 @@ def test_a_huge_body_is_refused_before_it_is_sent(server):
     with open_socket(server) as client:
         client.sendall(HEAD % 2**40)
         assert client.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_client_that_leaves_in_mid_request_frees_its_connection_at_once(server):
+    def sockets():
+        return len(os.listdir(f"/proc/{server.process.pid}/fd"))
+
+    before = sockets()
+    with frozen(server.process.pid):  # so that the last bytes and the end arrive together
+        for request in [b"GET /hea", HEAD % 100, HEAD % MIB + b" " * 50_000]:
+            with open_socket(server) as client:
+                client.sendall(request)
+    assert server.get("/health").status == 200
+    wait_until(lambda: sockets() <= before, "their sockets are closed", timeout_s=60)
 
 
 def test_a_full_queue_gives_429_and_loses_nothing(server):
