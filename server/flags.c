@@ -207,7 +207,7 @@ static bool read_flag(struct parser *parser, const char *word, struct error *err
 static bool read_positional(struct parser *parser, const char *word, struct error *error) {
     const char *name = parser->command->positional;
     struct slot *slot = name ? find_slot(parser, name, strlen(name), "") : NULL;
-    if (!slot || slot->given) {
+    if (!slot || (slot->given && slot->flag->type != FLAG_WORDS)) {
         return FAIL(error, "unexpected argument '%s'; usage: rankscope %s %s", word,
                     parser->command->name, parser->command->usage);
     }

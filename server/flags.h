@@ -11,7 +11,7 @@
 #include <stddef.h>
 
 enum {
-    FLAG_MAX_WORDS = 16,
+    FLAG_MAX_WORDS = 1024, /* a shell pattern may name a trace for each rank */
     EXIT_USAGE = 2
 };
 
@@ -56,7 +56,7 @@ struct flag_command {
     const char *name;                /* "serve" */
     const char *usage;               /* what follows the name: "MODEL [FLAG...]" */
     const char *description;         /* a paragraph */
-    const char *positional;          /* the flag that a bare word sets, or NULL */
+    const char *positional;          /* the flag that bare words set, or NULL */
     const struct flag_group *groups; /* ends with a row that has no title */
 };
 

@@ -4,6 +4,7 @@
 #include "server/flags.h"
 #include "server/generate.h"
 #include "server/serve.h"
+#include "server/traces.h"
 #include "server/version.h"
 
 #include <stdio.h>
@@ -21,6 +22,9 @@ static const struct command {
     {"serve", serve_main, "Serve a model over an OpenAI-style API, and profile it on request"},
     {"generate", generate_main, "Complete a file of prompts, with no server"},
     {"bench", bench_main, "Load-test an OpenAI-style server"},
+    {"analyze", analyze_main, "Say where the time of a profile went, and what would help"},
+    {"merge", merge_main, "Join the traces of all ranks on one timeline"},
+    {"diff", diff_main, "Say what got slower between two profiles"},
     {"--version", print_version, "Print the version"},
     {"--help", print_help, "Print this; after a command, print its flags"},
     {"-h", print_help, NULL},

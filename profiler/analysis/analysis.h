@@ -4,7 +4,7 @@
 
 #include "engine/base/json.h"
 
-/* Each path is a trace, a profile's folder, a folder of profiles (its newest) or a folder of traces.
- * Free the result with cJSON_Delete; cJSON_PrintUnformatted gives what `analyze --json` prints.
- * What is wrong with a file that can still be used is in the result's `warnings`. */
+/* Each path is a trace, a profile's folder, a folder of profiles (its newest) or a folder of
+ * traces. Free the result with cJSON_Delete; cJSON_PrintUnformatted gives what `analyze --json`
+ * prints. What is wrong with a file that can still be used is in the result's `warnings`. */
 MUST_CHECK cJSON *analysis_run(const char *const *paths, int32_t path_count, struct error *error);

@@ -1,0 +1,103 @@
+#include "profiler/analysis/analysis.h"
+
+#include "profiler/analysis/findings/findings.h"
+
+#include <stdlib.h>
+
+enum {
+    FORMAT_VERSION = 1
+};
+
+static void write_profile(const struct trace_set *set, cJSON *document) {
+    static const char *const keys[] = {"id", "time", "trigger", "reason"};
+    if (!set->manifest) {
+        cJSON_AddNullToObject(document, "profile");
+        return;
+    }
+    cJSON *profile = cJSON_AddObjectToObject(document, "profile");
+    for (size_t index = 0; index < COUNT_OF(keys); index++) {
+        const char *text = json_get_string(set->manifest, keys[index]);
+        struct error printable;
+        error_set(&printable, "%s", text ? text : "");
+        add_text(profile, keys[index], printable.message);
+    }
+}
+
+static void write_summary(const struct measures *measures, const cJSON *host, cJSON *document) {
+    double state_ns[STATE_COUNT] = {0};
+    double span_ns = 0;
+    for (int32_t rank = 0; rank < measures->set->rank_count; rank++) {
+        span_ns += length_ns(measures->ranks[rank].span);
+        for (enum state state = 0; state < STATE_COUNT; state++) {
+            state_ns[state] += measures->ranks[rank].state_ns[state];
+        }
+    }
+    const char *busiest = json_get_string(host->child, "name");
+    if (span_ns == 0 && !busiest) {
+        add_text(document, "summary", "There are no device events, and no operations of the host.");
+    } else if (span_ns == 0) {
+        add_formatted(document, "summary",
+                      "There are no device events. The host's threads spent most time in %s: %s in "
+                      "%.0f calls, in a trace of %s.",
+                      SHORT_NAME(busiest), DURATION(get_number(host->child, "self_us") * NS_PER_US),
+                      get_number(host->child, "count"), DURATION(measures->set->duration_ns));
+    } else {
+        add_formatted(document, "summary",
+                      "Over %s, %s spent %s computing, %s in collectives and %s idle. The longest "
+                      "operation is %s.",
+                      DURATION(span_ns / measures->set->rank_count),
+                      measures->set->rank_count > 1 ? "the ranks" : "the device",
+                      PERCENT(state_ns[STATE_COMPUTE] / span_ns),
+                      PERCENT((state_ns[STATE_WAIT] + state_ns[STATE_TRANSFER]) / span_ns),
+                      PERCENT(state_ns[STATE_IDLE] / span_ns),
+                      SHORT_NAME(name_of(measures->set, measures->operations.items->name)));
+    }
+}
+
+static bool write_document(const struct measures *measures, cJSON *document) {
+    const struct trace_set *set = measures->set;
+    cJSON *host = host_operations(set, set->traces.items, ARRAY_COUNT(set->traces), NULL);
+    if (!host) {
+        return false;
+    }
+    add_real(document, "format_version", FORMAT_VERSION);
+    write_profile(set, document);
+    cJSON_AddItemToObject(document, "warnings", cJSON_Duplicate(set->warnings, true));
+    add_us(document, "duration_us", set->duration_ns);
+    write_summary(measures, host, document);
+    findings_write(measures, document);
+    activity_write(measures, document);
+    operations_write(measures, document);
+    cJSON_AddItemToObject(document, "host_operations", host);
+    requests_write(measures, document);
+    return collectives_write(measures, document) && phases_write(measures, document) &&
+           timeline_write(measures, document);
+}
+
+static void measures_free(struct measures *measures) {
+    for (int32_t rank = 0; measures->ranks && rank < measures->set->rank_count; rank++) {
+        buffer_free(&measures->ranks[rank].starved.bytes);
+    }
+    free(measures->ranks);
+    free(measures->operation_storage);
+    buffer_free(&measures->operations.bytes);
+    buffer_free(&measures->stalls.bytes);
+    buffer_free(&measures->held.bytes);
+}
+
+cJSON *analysis_run(const char *const *paths, int32_t path_count, struct error *error) {
+    struct trace_set set;
+    struct measures measures = {.set = &set};
+    cJSON *document = cJSON_CreateObject();
+    bool ok = trace_set_load(&set, paths, path_count, error);
+    ok = ok && ((document && activity_measure(&measures) && operations_measure(&measures) &&
+                 stalls_measure(&measures) && queueing_measure(&measures) &&
+                 write_document(&measures, document)) ||
+                FAIL_MEMORY(error));
+    measures_free(&measures);
+    trace_set_free(&set);
+    if (!ok) {
+        cJSON_Delete(document);
+    }
+    return ok ? document : NULL;
+}

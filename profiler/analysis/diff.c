@@ -1,0 +1,204 @@
+/* Like is compared with like: an operation's time for each FLOP, within steps of one shape. The
+ * result is what each side would take for the work that B did. */
+#include "profiler/analysis/diff.h"
+
+#include "profiler/analysis/measures.h"
+#include "profiler/analysis/samples.h"
+
+#define MIN_NOISE 0.03 /* two runs differ by more than either shows within itself */
+#define MIN_GATING_SHARE 0.05
+
+enum {
+    FORMAT_VERSION = 1,
+    MAX_ROWS = 100
+};
+
+struct comparison {
+    struct names names;
+    cJSON *phases, *steps, *operations;
+    struct estimate all_steps, all_operations;
+};
+
+static void add_estimates(struct estimate *sum, struct estimate part) {
+    sum->a_ns += part.a_ns;
+    sum->b_ns += part.b_ns;
+    sum->error_ns = hypot(sum->error_ns, part.error_ns);
+}
+
+/* `verdict` is NULL where the figures decide it. */
+static void write_estimate(cJSON *row, struct estimate estimate, const char *verdict) {
+    double extra_ns = estimate.b_ns - estimate.a_ns;
+    double noise_ns = fmax(estimate.error_ns, MIN_NOISE * estimate.a_ns);
+    bool is_on_both = estimate.a_ns > 0 && estimate.b_ns > 0;
+    add_us(row, "a_us", estimate.a_ns);
+    add_us(row, "b_us", estimate.b_ns);
+    add_us(row, "extra_us", extra_ns);
+    add_real(row, "change", is_on_both ? extra_ns / estimate.a_ns : NAN);
+    add_real(row, "noise", verdict ? NAN : noise_ns / estimate.a_ns);
+    add_text(row, "verdict",
+             verdict                      ? verdict
+             : fabs(extra_ns) <= noise_ns ? "same"
+             : extra_ns > 0               ? "slower"
+                                          : "faster");
+}
+
+/* Takes the samples of `key`'s row from the front of `rest`; of its shape only, if `by_shape`. */
+static struct sample_run take(struct sample_run *rest, const struct diff_sample *key,
+                              bool by_shape) {
+    const struct diff_sample *first = rest->first;
+    while (rest->first < rest->end && samples_compare_rows(rest->first, key) == 0 &&
+           (!by_shape || rest->first->shape == key->shape)) {
+        rest->first++;
+    }
+    return (struct sample_run){first, rest->first};
+}
+
+static bool is_empty(struct sample_run run) {
+    return run.first == run.end;
+}
+
+static double total_ns(struct sample_run run) {
+    double time_ns = 0;
+    for (; run.first < run.end; run.first++) {
+        time_ns += run.first->time_ns;
+    }
+    return time_ns;
+}
+
+static void write_shape(cJSON *rows, struct sample_run a, struct sample_run b,
+                        struct estimate estimate) {
+    double count = b.end - b.first;
+    cJSON *row = cJSON_CreateObject();
+    add_text(row, "phase", PHASE_NAMES[b.first->phase]);
+    add_real(row, "prefill_tokens", b.first->prefill_tokens);
+    add_real(row, "decode_tokens", b.first->decode_tokens);
+    add_real(row, "a_steps", a.end - a.first);
+    add_real(row, "b_steps", count);
+    write_estimate(
+        row,
+        (struct estimate){estimate.a_ns / count, estimate.b_ns / count, estimate.error_ns / count},
+        NULL);
+    insert_ranked(rows, row, "b_steps", MAX_ROWS);
+}
+
+static bool compare_shapes(struct comparison *comparison, struct sample_run a, struct sample_run b,
+                           struct estimate *sum) {
+    while (!is_empty(a) && !is_empty(b)) {
+        const struct diff_sample *key = a.first->shape < b.first->shape ? a.first : b.first;
+        struct sample_run of_a = take(&a, key, true);
+        struct sample_run of_b = take(&b, key, true);
+        if (is_empty(of_a) || is_empty(of_b)) {
+            continue;
+        }
+        struct estimate estimate = {0};
+        if (!estimate_add(&estimate, of_a, of_b)) {
+            return false;
+        }
+        add_estimates(sum, estimate);
+        if (key->name == WHOLE_STEP) {
+            write_shape(comparison->steps, of_a, of_b, estimate);
+        }
+    }
+    return true;
+}
+
+static bool compare_row(struct comparison *comparison, const struct diff_sample *key,
+                        struct sample_run a, struct sample_run b) {
+    bool is_phase = key->name == WHOLE_STEP;
+    struct estimate estimate = {0};
+    const char *verdict = NULL;
+    if (!compare_shapes(comparison, a, b, &estimate)) {
+        return false;
+    }
+    if (is_empty(a) || is_empty(b)) {
+        estimate = (struct estimate){total_ns(a), total_ns(b), 0};
+        verdict = is_empty(a) ? "new" : "gone";
+    } else if (estimate.b_ns > 0) {
+        add_estimates(is_phase ? &comparison->all_steps : &comparison->all_operations, estimate);
+    } else if (estimate_add(&estimate, a, b)) {
+        verdict = "unlike";
+    } else {
+        return false;
+    }
+    cJSON *row = cJSON_CreateObject();
+    if (!is_phase) {
+        cJSON_AddStringToObject(row, "name", comparison->names.texts[key->name]);
+    }
+    add_text(row, "phase", PHASE_NAMES[key->phase]);
+    write_estimate(row, estimate, verdict);
+    insert_ranked(is_phase ? comparison->phases : comparison->operations, row, "b_us", MAX_ROWS);
+    return true;
+}
+
+static struct sample_run all_of(const sample_array *samples) {
+    return (struct sample_run){samples->items, samples->items + ARRAY_COUNT(*samples)};
+}
+
+static bool compare(struct comparison *comparison, struct sample_run a, struct sample_run b) {
+    bool ok = true;
+    while (ok && !(is_empty(a) && is_empty(b))) {
+        bool a_is_next =
+            is_empty(b) || (!is_empty(a) && samples_compare_rows(a.first, b.first) < 0);
+        const struct diff_sample *key = a_is_next ? a.first : b.first;
+        struct sample_run of_a = take(&a, key, false);
+        ok = compare_row(comparison, key, of_a, take(&b, key, false));
+    }
+    return ok;
+}
+
+/* Of the longest operations, those that grew most come first. */
+static void write_totals(struct comparison *comparison, cJSON *document) {
+    struct estimate whole =
+        comparison->all_steps.b_ns > 0 ? comparison->all_steps : comparison->all_operations;
+    write_estimate(cJSON_AddObjectToObject(document, "overall"), whole,
+                   whole.b_ns > 0 ? NULL : "unlike");
+    cJSON *rows = cJSON_AddArrayToObject(document, "operations");
+    for (cJSON *row; (row = cJSON_DetachItemFromArray(comparison->operations, 0));) {
+        insert_ranked(rows, row, "extra_us", MAX_ROWS);
+    }
+}
+
+cJSON *diff_run(const char *path_a, const char *path_b, struct error *error) {
+    cJSON *document = cJSON_CreateObject();
+    add_real(document, "format_version", FORMAT_VERSION);
+    cJSON *warnings = cJSON_AddArrayToObject(document, "warnings");
+    struct comparison comparison = {.operations = cJSON_CreateArray()};
+    comparison.phases = cJSON_AddArrayToObject(document, "phases");
+    comparison.steps = cJSON_AddArrayToObject(document, "steps");
+    sample_array a = {0};
+    sample_array b = {0};
+    bool ok = samples_load(path_a, &comparison.names, &a, warnings, error) &&
+              samples_load(path_b, &comparison.names, &b, warnings, error) &&
+              ((document && compare(&comparison, all_of(&a), all_of(&b))) || FAIL_MEMORY(error));
+    write_totals(&comparison, document);
+    cJSON_Delete(comparison.operations);
+    names_free(&comparison.names);
+    buffer_free(&a.bytes);
+    buffer_free(&b.bytes);
+    if (!ok) {
+        cJSON_Delete(document);
+    }
+    return ok ? document : NULL;
+}
+
+static const cJSON *worse_of(const cJSON *worst, const cJSON *row, double percent) {
+    const char *verdict = json_get_string(row, "verdict");
+    double bar = worst ? get_number(worst, "change") : percent / 100;
+    return verdict && strcmp(verdict, "slower") == 0 && get_number(row, "change") > bar ? row
+                                                                                        : worst;
+}
+
+const cJSON *diff_regression(const cJSON *diff, double percent) {
+    const cJSON *overall = json_get(diff, "overall");
+    const cJSON *worst = worse_of(NULL, overall, percent);
+    static const char *const lists[] = {"phases", "operations"};
+    for (size_t index = 0; index < COUNT_OF(lists); index++) {
+        const cJSON *row;
+        cJSON_ArrayForEach (row, json_get(diff, lists[index])) {
+            if (get_number(row, "b_us") >= MIN_GATING_SHARE * get_number(overall, "b_us")) {
+                worst = worse_of(worst, row, percent);
+            }
+        }
+    }
+    return worst;
+}

@@ -1,0 +1,44 @@
+/* Collectives that no computation hides, beyond any wait for a late peer. The cost is the least of
+ * any rank: one that is held up inside a collective is a straggler, not a slow link. */
+#include "profiler/analysis/findings/findings.h"
+
+#define MIN_SHARE 0.2
+
+void find_exposed_communication(const struct measures *measures, struct findings *findings) {
+    const struct rank_measures *rank = measures->ranks;
+    for (int32_t index = 1; index < measures->set->rank_count; index++) {
+        const struct rank_measures *other = &measures->ranks[index];
+        rank = other->state_ns[STATE_TRANSFER] < rank->state_ns[STATE_TRANSFER] ? other : rank;
+    }
+    /* A CPU rank that lost its core while it waited is still in the collective when its peer comes.
+     */
+    double off_core_ns =
+        rank->trace && rank->trace->is_cpu ? rank->run_queue_ns + rank->throttled_ns : 0;
+    double cost_ns = rank->state_ns[STATE_TRANSFER] - off_core_ns;
+    if (!is_notable(measures, cost_ns, MIN_SHARE)) {
+        return;
+    }
+    struct finding finding = {sole_rank(measures), NULL, cost_ns, NONE,
+                              "Use the fewest ranks that hold the model (a lower "
+                              "--tensor-parallel-size, and more replicas), "
+                              "keep them on the fastest links (nvidia-smi topo -m), or overlap "
+                              "collectives with computation."};
+    finding_add(findings, finding,
+                "Collectives take much of the time, and no computation overlaps them.");
+    int64_t count = 0;
+    int64_t matched = 0;
+    ARRAY_FOR (span, rank->trace->device) {
+        count += span->kind == DEVICE_COLLECTIVE;
+        matched += span->last_rank != NONE;
+    }
+    finding_add_evidence(
+        findings,
+        "Rank %d spent %s in its %lld collectives with nothing else running, and computed for %s.",
+        rank->trace->rank, DURATION(rank->state_ns[STATE_TRANSFER]), (long long)count,
+        DURATION(rank->state_ns[STATE_COMPUTE]));
+    if (matched < count || rank->trace->world_size > measures->set->rank_count) {
+        finding_add_evidence(
+            findings,
+            "Some of it may be waiting for a peer whose trace, or part of it, is missing.");
+    }
+}

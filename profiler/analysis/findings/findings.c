@@ -1,0 +1,74 @@
+#include "profiler/analysis/findings/findings.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+enum {
+    MAX_FINDINGS = 30,
+    TEXT_BYTES = 1024 /* names in it are shortened first */
+};
+
+static const struct {
+    const char *kind;
+    void (*find)(const struct measures *measures, struct findings *findings);
+} KINDS[] = {
+    {"straggler", find_stragglers},
+    {"uneven_shards", find_uneven_shards},
+    {"cpu_contention", find_cpu_contention},
+    {"slow_step", find_slow_steps},
+    {"host_starved", find_host_starved},
+    {"launch_bound", find_launch_bound},
+    {"exposed_communication", find_exposed_communication},
+    {"long_prefill", find_long_prefills},
+    {"kv_pressure", find_kv_pressure},
+    {"batch_limit", find_batch_limit},
+    {"below_ceiling", find_below_ceiling},
+    {"lost_events", find_lost_events},
+};
+
+void findings_write(const struct measures *measures, cJSON *document) {
+    cJSON *list = cJSON_AddArrayToObject(document, "findings");
+    for (size_t index = 0; list && index < COUNT_OF(KINDS); index++) {
+        KINDS[index].find(measures, &(struct findings){measures, KINDS[index].kind, list, NULL});
+    }
+    while (cJSON_GetArraySize(list) > MAX_FINDINGS) {
+        cJSON_DeleteItemFromArray(list, MAX_FINDINGS);
+    }
+}
+
+void finding_add(struct findings *findings, struct finding finding, const char *format, ...) {
+    char message[TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+
+    cJSON *item = cJSON_CreateObject();
+    add_text(item, "kind", findings->kind);
+    add_real(item, "rank", finding.rank == NONE ? NAN : (double)finding.rank);
+    add_text(item, "cause", finding.cause);
+    add_us(item, "cost_us", finding.cost_ns);
+    add_real(item, "share", fmin(finding.cost_ns / fmax(findings->measures->active_ns, 1), 1));
+    add_us(item, "start_us", finding.start_ns == NONE ? NAN : (double)finding.start_ns);
+    add_text(item, "message", message);
+    findings->evidence = cJSON_AddArrayToObject(item, "evidence");
+    add_text(item, "remedy", finding.remedy);
+    insert_ranked(findings->list, item, "cost_us", INT32_MAX);
+}
+
+void finding_add_evidence(struct findings *findings, const char *format, ...) {
+    char text[TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    cJSON_AddItemToArray(findings->evidence, findings->evidence ? cJSON_CreateString(text) : NULL);
+}
+
+bool is_notable(const struct measures *measures, double cost_ns, double share) {
+    return cost_ns > 0 && cost_ns >= share * measures->active_ns;
+}
+
+int32_t sole_rank(const struct measures *measures) {
+    return measures->set->rank_count == 1 ? measures->set->traces.items->rank : NONE;
+}

@@ -1,0 +1,84 @@
+/* Steps that took far longer than others of their size: a pause that every stream feels, however
+ * small a share of the run it is. */
+#include "profiler/analysis/findings/findings.h"
+
+#define MIN_PAUSE_NS (100 * NS_PER_MS)
+
+struct suspect {
+    const struct rank_measures *rank;
+    const struct device_span *span; /* NULL: the rank was between operations */
+    int64_t time_ns;
+};
+
+static void consider(struct suspect *worst, struct suspect suspect) {
+    *worst = suspect.time_ns > worst->time_ns ? suspect : *worst;
+}
+
+/* The longest stretch of the stall that a rank spent on one thing, other than waiting for a peer.
+ */
+static struct suspect find_suspect(const struct measures *measures, struct interval stall) {
+    struct suspect worst = {0};
+    for (int32_t index = 0; index < measures->set->rank_count; index++) {
+        const struct rank_measures *rank = &measures->ranks[index];
+        int64_t until_ns = stall.start_ns;
+        ARRAY_FOR (span, rank->trace->device) {
+            struct interval idle = {until_ns, span->at.start_ns};
+            struct interval busy = {wait_of(span).end_ns, span->at.end_ns};
+            consider(&worst, (struct suspect){rank, NULL, length_ns(intersect(idle, stall))});
+            consider(&worst, (struct suspect){rank, span, length_ns(intersect(busy, stall))});
+            until_ns = max_i64(until_ns, span->at.end_ns);
+        }
+    }
+    return worst;
+}
+
+static void describe_thread(struct findings *findings, const struct trace *trace, int32_t number) {
+    ARRAY_FOR (step, trace->steps) {
+        if (step->number == number && step->cpu_ns != NONE) {
+            finding_add_evidence(findings,
+                                 "In that step rank %d ran for %s, waited %s for a core, was "
+                                 "throttled for %s and slept the rest.",
+                                 trace->rank, DURATION(step->cpu_ns), DURATION(step->run_queue_ns),
+                                 DURATION(step->throttled_ns));
+            return;
+        }
+    }
+}
+
+void find_slow_steps(const struct measures *measures, struct findings *findings) {
+    const struct stall *worst = NULL;
+    double cost_ns = 0;
+    int64_t count = 0;
+    ARRAY_FOR (stall, measures->stalls) {
+        if (stall->cause == STALL_SLOW_STEP && length_ns(stall->at) >= MIN_PAUSE_NS) {
+            worst = !worst || length_ns(stall->at) > length_ns(worst->at) ? stall : worst;
+            cost_ns += length_ns(stall->at);
+            count++;
+        }
+    }
+    if (!worst) {
+        return;
+    }
+    struct suspect suspect = find_suspect(measures, worst->at);
+    bool is_known = suspect.time_ns >= length_ns(worst->at) / 2;
+    struct finding finding = {is_known ? suspect.rank->trace->rank : NONE, NULL, cost_ns,
+                              worst->at.start_ns,
+                              "Look at that moment in the host's logs: a stop signal or a "
+                              "debugger, swapping, a burst of other "
+                              "load, or a first use that loads or compiles something."};
+    finding_add(findings, finding, "Step %d took %s longer than others of its size.",
+                worst->step->number, DURATION(length_ns(worst->at)));
+    if (count > 1) {
+        finding_add_evidence(findings, "It is the worst of %lld such steps.", (long long)count);
+    }
+    if (is_known) {
+        finding_add_evidence(
+            findings, "Rank %d spent %s of it %s%s.", finding.rank, DURATION(suspect.time_ns),
+            suspect.span ? "in one call of " : "between two operations",
+            suspect.span ? SHORT_NAME(name_of(measures->set, suspect.span->name)) : "");
+    } else {
+        finding_add_evidence(findings, "No one operation took even half of that time.");
+    }
+    describe_thread(findings, is_known ? suspect.rank->trace : measures->stepper,
+                    worst->step->number);
+}
