@@ -1,15 +1,11 @@
 /* Draws a token from its weights, after min_p, top_k and top_p. Linear time: nothing is sorted. */
 #pragma once
 
+#include "engine/backend/cpu/kernels/kernels.h"
 #include "engine/request.h"
 
-struct candidate {
-    float weight;
-    int32_t token;
-};
-
 /* `weights` are unnormalised probabilities whose largest is 1, `unit` is uniform in [0, 1), and
- * `candidates` is scratch for `count`. Tokens that tie at a cut are all kept. Returns -1 where no
+ * `scratch` has room for `count`. Tokens that tie at a cut are all kept. Returns -1 where no
  * weight is positive. */
-int32_t draw_token(const float *weights, int32_t count, const struct sampling *sampling,
-                   double unit, struct candidate *candidates);
+int32_t draw_token(const struct kernels *kernels, const float *weights, int32_t count,
+                   const struct sampling *sampling, double unit, float *scratch);

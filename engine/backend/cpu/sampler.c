@@ -32,7 +32,7 @@ bool sampler_create(struct cpu *cpu, struct error *error) {
     int64_t vocab_size = cpu->options.shape.vocab_size;
     return TAKE_WORKSPACE(cpu, cpu->slots, slot_count, error) &&
            TAKE_WORKSPACE(cpu, cpu->logits, cpu->options.threads * vocab_size, error) &&
-           TAKE_WORKSPACE(cpu, cpu->candidates, cpu->options.threads * vocab_size, error) &&
+           TAKE_WORKSPACE(cpu, cpu->sampler_scratch, cpu->options.threads * vocab_size, error) &&
            TAKE_WORKSPACE(cpu, cpu->token_counts, slot_count * vocab_size, error);
 }
 
@@ -178,7 +178,7 @@ static void adjust(const struct cpu *cpu, const struct plan_sample *request, flo
 
 /* Overwrites the logits. */
 static int32_t choose_token(const struct cpu *cpu, const struct plan_sample *request, float *logits,
-                            struct candidate *candidates) {
+                            float *scratch) {
     struct sampler_slot *slot = &cpu->slots[request->slot];
     const struct sampling *sampling = &slot->load.sampling;
     int32_t vocab_size = cpu->options.shape.vocab_size;
@@ -188,7 +188,7 @@ static int32_t choose_token(const struct cpu *cpu, const struct plan_sample *req
         cpu->kernels->exponentiate(logits, vocab_size, logits[token], 1 / sampling->temperature,
                                    logits);
         double unit = random_unit(sampling->seed, request->position);
-        int32_t drawn = draw_token(logits, vocab_size, sampling, unit, candidates);
+        int32_t drawn = draw_token(cpu->kernels, logits, vocab_size, sampling, unit, scratch);
         token = drawn >= 0 ? drawn : token;
     }
     slot->last_token = token;
@@ -205,7 +205,7 @@ static void sample_row(const void *argument, int32_t row, int32_t thread) {
     const struct plan_sample *request = &plan_samples(cpu->plan)[job->first + row];
     const struct sampling *sampling = &cpu->slots[request->slot].load.sampling;
     float *logits = cpu->logits + (int64_t)thread * shape->vocab_size;
-    struct candidate *candidates = cpu->candidates + (int64_t)thread * shape->vocab_size;
+    float *scratch = cpu->sampler_scratch + (int64_t)thread * shape->vocab_size;
     for (int32_t rank = 0; real_columns(cpu, rank) > 0; rank++) {
         memcpy(logits + rank * shape->vocab_shard, row_of(job->logits, rank * job->count + row),
                real_columns(cpu, rank) * sizeof *logits);
@@ -213,11 +213,10 @@ static void sample_row(const void *argument, int32_t row, int32_t thread) {
 
     struct sample sample = {.token = request->target};
     int32_t wanted = request->target == NO_TOKEN ? sampling->logprobs : sampling->prompt_logprobs;
-    float normaliser = wanted == NO_LOGPROBS
-                           ? 0
-                           : rank_alternatives(cpu, logits, wanted, (float *)candidates, &sample);
+    float normaliser =
+        wanted == NO_LOGPROBS ? 0 : rank_alternatives(cpu, logits, wanted, scratch, &sample);
     if (request->target == NO_TOKEN) {
-        sample.token = choose_token(cpu, request, logits, candidates);
+        sample.token = choose_token(cpu, request, logits, scratch);
     }
     if (wanted != NO_LOGPROBS) {
         const float *raw =

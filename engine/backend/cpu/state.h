@@ -38,10 +38,10 @@ struct cpu {
     float *attention_scratch; /* [threads][attention_scratch_floats()] */
 
     /* sampler.c */
-    struct sampler_slot *slots;   /* [slot_count] */
-    int32_t *token_counts;        /* [slot_count][vocab_size] */
-    float *logits;                /* [threads][vocab_size] */
-    struct candidate *candidates; /* [threads][vocab_size] */
+    struct sampler_slot *slots; /* [slot_count] */
+    int32_t *token_counts;      /* [slot_count][vocab_size] */
+    float *logits;              /* [threads][vocab_size] */
+    float *sampler_scratch;     /* [threads][vocab_size] */
 };
 
 static inline struct cpu *cpu_of(struct backend *backend) {

@@ -100,6 +100,8 @@ struct kernels {
     /* results = exp((values - max) * scale); returns their sum. */
     float (*exponentiate)(const float *values, int32_t count, float max, float scale,
                           float *results);
+    /* The sum, or the number, of the values that reach `least`, which is positive. */
+    float (*tally)(const float *values, int32_t count, float least, bool by_weight);
 
     /* The machine's ceilings, by the instructions that products use. Each returns a meaningless
      * sum. */

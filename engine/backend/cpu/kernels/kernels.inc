@@ -37,6 +37,7 @@ const struct kernels TABLE_OF(KERNELS) = {
     .add_norm = add_norm,
     .argmax = argmax,
     .exponentiate = exponentiate,
+    .tally = tally,
     .stream = stream,
     .saturate = saturate,
 };

@@ -83,3 +83,16 @@ static float exponentiate(const float *values, int32_t count, float max, float s
     }
     return sum_lanes(sums);
 }
+
+static float tally(const float *values, int32_t count, float least, bool by_weight) {
+    floats sums[2] = {0};
+    for (int32_t first = 0; first < count; first += 2 * LANES) {
+        UNROLL
+        for (int chain = 0; chain < 2; chain++) {
+            int32_t at = first + chain * LANES;
+            floats next = at < count ? load_up_to(values + at, count - at, 0) : splat(0);
+            sums[chain] += choose((words)(next >= least), by_weight ? next : splat(1), splat(0));
+        }
+    }
+    return sum_lanes(sums[0] + sums[1]);
+}
