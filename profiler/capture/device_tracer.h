@@ -4,7 +4,6 @@
 #pragma once
 
 #include "engine/backend/backend.h"
-#include "engine/base/buffer.h"
 
 #define DEVICE_TRACER_SYMBOL "device_tracer"
 
@@ -13,42 +12,46 @@ enum device_event_kind {
     DEVICE_LAUNCH,    /* on the host: a call that enqueued device work */
     DEVICE_KERNEL,
     DEVICE_COPY,
-    DEVICE_FILL,
-    DEVICE_CLOCKS /* an instant */
+    DEVICE_FILL
+};
+
+enum {
+    DEVICE_NAME_BYTES = 160
 };
 
 struct device_event {
     enum device_event_kind kind;
-    const char *name; /* plain ASCII, until the next start */
+    const char *name; /* needs no escape in JSON; NULL for an operation */
     /* This event's times on the host's clock, with its operation's mark. Work outside the marked
-     * operations has the kind TRACE_LAUNCH. Of an operation's kernels the longest has the mark's
-     * bytes and FLOPs, and the others 0. */
+     * operations has the kind TRACE_LAUNCH. */
     struct trace_event span;
-    uint32_t correlation; /* of a launch and its work; from 1 in each recording */
+    bool is_principal; /* the longest of its operation's work, which stands for all of it */
     bool in_graph;
+    uint32_t correlation; /* of a launch and its work; from 1 in each recording */
     int64_t copied_bytes;
     int32_t grid[3], block[3];
-    struct {
-        uint32_t multiprocessor_mhz, memory_mhz;
-        uint64_t throttle_reasons; /* NVML's bits; `name` has them in words */
-    } clocks;
 };
 
 typedef void device_event_sink(void *context, const struct device_event *event);
 
-struct device_tracer {
-    /* Appends the device's own members of `deviceProperties`, each after a comma. */
-    void (*describe)(const struct backend *backend, struct buffer *json);
+struct device_clocks {
+    uint32_t multiprocessor_mhz, memory_mhz;
+    uint64_t throttle_reasons; /* NVML's bits */
+};
 
-    /* Records the steps that begin from now on. False says why kernels cannot be traced, and the
-     * recording goes on with the clocks alone. */
+struct device_tracer {
+    /* Both on the step loop, while the device is idle. False says why kernels cannot be traced. */
     bool (*start)(const struct backend *backend, struct error *error);
-    /* To be called often while recording, off the step path. Returns the events so far. */
-    int64_t (*poll)(void);
-    /* Once the last wanted step has finished on the device: ends the recording, hands over the
-     * events of those steps and forgets them all. Returns how many were lost. */
-    int64_t (*finish)(int64_t first_step, int64_t last_step, device_event_sink *sink,
-                      void *context);
+    void (*stop)(void);
+    /* After the stop, off the step path: labels the recording. Returns the records that it lost. */
+    int64_t (*collect)(void);
+    /* Hands over a step's events, the device's in their order. False where it has no work. */
+    bool (*read_step)(uint32_t step, device_event_sink *sink, void *context);
+    /* Forgets the recording. */
+    void (*release)(void);
+
+    /* False where NVML cannot say. It may take a millisecond. */
+    bool (*read_clocks)(const struct backend *backend, struct device_clocks *clocks);
 
     /* cudaProfilerStart and cudaProfilerStop, for a profiler that runs this process. */
     void (*set_outer_profiler)(const struct backend *backend, bool on);

@@ -1,0 +1,166 @@
+/* The back end's table, and the operations that are one launch each. */
+#include "engine/backend/cuda/cuda.h"
+
+#include "engine/backend/cuda/state.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_LOGIT_ROWS = 512 /* also the largest graph */
+};
+
+/* In a replayed step the graph has done the launching. */
+#define LAUNCH(backend, launcher, ...)                                                             \
+    do {                                                                                           \
+        struct cuda *launching = cuda_of(backend);                                                 \
+        if (!launching->replayed) {                                                                \
+            STEP_CALL(launching, launcher, &launching->kernels, __VA_ARGS__);                      \
+        }                                                                                          \
+    } while (0)
+
+static struct kernel_embedding rows_of(const struct embedding *embedding) {
+    const struct matrix *matrix = &embedding->matrix;
+    return (struct kernel_embedding){matrix->weights, embedding->first_row,
+                                     matrix->weights ? matrix->outputs : 0};
+}
+
+static void embed(struct backend *backend, const struct embedding *tokens,
+                  const struct embedding *positions, struct activations output) {
+    struct kernel_embedding token_rows = rows_of(tokens);
+    struct kernel_embedding position_rows = rows_of(positions);
+    LAUNCH(backend, launch_embed, &token_rows, &position_rows, output.data, output.width);
+}
+
+static void add_norm(struct backend *backend, struct activations residual,
+                     const struct activations *addend, const struct norm *norm,
+                     struct activations output) {
+    struct kernel_norm weights = {norm->kind, norm->epsilon, norm->scale, norm->shift};
+    LAUNCH(backend, launch_add_norm, residual.data, addend ? addend->data : NULL, &weights,
+           output.data, output.width);
+}
+
+static void store_kv(struct backend *backend, int32_t layer, struct activations qkv,
+                     const struct head_norms *norms) {
+    struct kernel_head_norms weights = {norms->epsilon, norms->query_scale, norms->key_scale};
+    LAUNCH(backend, launch_store_kv, layer, &weights, qkv.data);
+}
+
+static void attention(struct backend *backend, int32_t layer, struct activations qkv,
+                      struct activations output) {
+    int32_t window = cuda_of(backend)->options.shape.window;
+    LAUNCH(backend, launch_attention, layer, window, qkv.data, output.data);
+}
+
+static void select_rows(struct backend *backend, struct activations input, int32_t first,
+                        int32_t count, struct activations output) {
+    LAUNCH(backend, launch_select_rows, input.data, first, count, output.data, output.width);
+}
+
+static void find_best(struct backend *backend, struct activations logits, int32_t count,
+                      struct activations best) {
+    LAUNCH(backend, launch_find_best, logits.data, logits.width, count, best.data);
+}
+
+static void sample_best(struct backend *backend, struct activations best, int32_t first,
+                        int32_t count) {
+    LAUNCH(backend, launch_sample_best, best.data, first, count);
+}
+
+static void sample_logits(struct backend *backend, struct activations logits, int32_t first,
+                          int32_t count) {
+    LAUNCH(backend, launch_sample_logits, logits.data, logits.width, first, count);
+}
+
+/* The order matters: NCCL waits for the graphs that use it, and the stream for NCCL. */
+static void destroy(struct backend *backend) {
+    struct cuda *cuda = cuda_of(backend);
+    graphs_destroy(cuda);
+    collectives_abort(cuda);
+    if (cuda->stream) {
+        cudaStreamSynchronize(cuda->stream);
+        products_destroy(cuda->products);
+        flights_destroy(cuda);
+        memory_destroy(cuda);
+        cudaStreamDestroy(cuda->stream);
+    }
+    free(cuda);
+}
+
+static const struct backend_ops OPS = {
+    .destroy = destroy,
+    .allocate = cuda_allocate,
+    .load_vector = cuda_load_vector,
+    .load_matrix = cuda_load_matrix,
+    .allocate_kv = cuda_allocate_kv,
+    .capture = cuda_capture,
+    .begin_step = cuda_begin_step,
+    .end_step = cuda_end_step,
+    .step_is_over = cuda_step_is_over,
+    .finish_step = cuda_finish_step,
+    .mark = cuda_mark,
+    .embed = embed,
+    .add_norm = add_norm,
+    .store_kv = store_kv,
+    .attention = attention,
+    .linear = cuda_linear,
+    .all_reduce = cuda_all_reduce,
+    .all_gather = cuda_all_gather,
+    .select_rows = select_rows,
+    .find_best = find_best,
+    .sample_best = sample_best,
+    .sample_logits = sample_logits,
+};
+
+static bool prepare_kernels(struct cuda *cuda, struct error *error) {
+    const struct backend_options *options = &cuda->options;
+    const struct backend_shape *shape = &options->shape;
+    struct kernel_context *kernels = &cuda->kernels;
+    *kernels = (struct kernel_context){
+        .limits = options->limits,
+        .head_count = shape->head_count,
+        .kv_head_count = shape->kv_head_count,
+        .head_size = shape->head_size,
+        .vocab_size = shape->vocab_size,
+        .vocab_shard = shape->vocab_shard,
+        .rank = options->rank,
+        .rank_count = options->rank_count,
+        .max_logit_rows = cuda->backend.logit_rows,
+        .multiprocessor_count = cuda->properties.multiProcessorCount,
+        .stream = cuda->stream,
+    };
+    if (options->rope_frequencies) {
+        kernels->rope_frequencies = cuda_load_vector(&cuda->backend, options->rope_frequencies,
+                                                     shape->head_size / 2, error);
+        if (!kernels->rope_frequencies) {
+            return false;
+        }
+    }
+    kernels->workspace = memory_take(cuda, kernels_workspace_bytes(kernels), error);
+    return kernels->workspace && cuda_succeeded(kernels_initialize(), "kernels_initialize", error);
+}
+
+struct backend *cuda_backend_create(const struct backend_options *options, struct error *error) {
+    struct cuda *cuda = calloc(1, sizeof *cuda);
+    if (!cuda) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    cuda->backend = (struct backend){
+        .ops = &OPS,
+        .device = "cuda",
+        .weight_bytes = sizeof(uint16_t),
+        .activation_bytes = sizeof(uint16_t),
+        .logit_rows = max_i64(LOGIT_TILE_ROWS, min_i64(options->limits.slot_count, MAX_LOGIT_ROWS)),
+    };
+    cuda->options = *options;
+    cuda->timeout_ns = max_i64(options->timeout_ns, START_TIMEOUT_NS);
+    if (!gpu_open(cuda, error) ||
+        !CUDA_CALL(error, cudaStreamCreateWithFlags, &cuda->stream, cudaStreamNonBlocking) ||
+        !collectives_create(cuda, error) || !memory_create(cuda, error) ||
+        !prepare_kernels(cuda, error) || !flights_create(cuda, error) ||
+        !products_create(cuda, error)) {
+        destroy(&cuda->backend);
+        return NULL;
+    }
+    return &cuda->backend;
+}

@@ -1,0 +1,112 @@
+/* Which GPU a rank takes, whether it will do, and what it is capable of. */
+#include "engine/backend/cuda/cuda.h"
+#include "engine/backend/cuda/state.h"
+
+#include <stdio.h>
+
+bool cuda_succeeded(cudaError_t status, const char *function, struct error *error) {
+    return status == cudaSuccess ||
+           FAIL(error, "%s: %s (CUDA error %d)", function, cudaGetErrorString(status), status);
+}
+
+bool gpu_count(int *count, struct error *error) {
+    int driver = 0;
+    if (!CUDA_CALL(error, cudaDriverGetVersion, &driver)) {
+        return false;
+    }
+    if (driver == 0) {
+        return FAIL(error, "this machine has no NVIDIA driver; install one, give the container a "
+                           "GPU, or use --device cpu");
+    }
+    cudaError_t status = cudaGetDeviceCount(count);
+    if (status == cudaErrorInsufficientDriver) {
+        return FAIL(error, "the NVIDIA driver is for CUDA %d.%d; install one for CUDA %d",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    }
+    if (status == cudaErrorNoDevice) {
+        return FAIL(error, "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+    }
+    return cuda_succeeded(status, "cudaGetDeviceCount", error);
+}
+
+bool gpu_check(const struct cudaDeviceProp *properties, struct error *error) {
+    return properties->major >= 8 ||
+           FAIL(error, "%s has compute capability %d.%d, and bfloat16 needs 8.0; use a newer GPU",
+                properties->name, properties->major, properties->minor);
+}
+
+struct pci_address gpu_address(const struct cudaDeviceProp *properties) {
+    struct pci_address address;
+    snprintf(address.text, sizeof address.text, "%04x:%02x:%02x.0", properties->pciDomainID,
+             properties->pciBusID, properties->pciDeviceID);
+    return address;
+}
+
+bool cuda_backend_check(const struct backend_shape *shape, struct error *error) {
+    int count;
+    struct cudaDeviceProp first;
+    if (!gpu_count(&count, error) || !CUDA_CALL(error, cudaGetDeviceProperties, &first, 0) ||
+        !gpu_check(&first, error)) {
+        return false;
+    }
+    return shape->head_size == 64 || shape->head_size == 128 ||
+           FAIL(error,
+                "the model's heads have size %d, and the GPU kernels take 64 and 128; use "
+                "--device cpu",
+                shape->head_size);
+}
+
+/* Dense bfloat16 operations of one multiprocessor's tensor cores in one cycle. Chips that are not
+ * named get the workstation cards' figure; a GeForce card sums in fp32 at half of it. */
+static int64_t flops_per_cycle(const struct cudaDeviceProp *properties) {
+    static const struct {
+        int major, minor;
+        int64_t flops;
+    } CHIPS[] = {{8, 0, 2048}, {9, 0, 4096}, {10, 0, 8192}, {10, 3, 8192}};
+    for (size_t row = 0; row < COUNT_OF(CHIPS); row++) {
+        if (CHIPS[row].major == properties->major && CHIPS[row].minor == properties->minor) {
+            return CHIPS[row].flops;
+        }
+    }
+    return 1024;
+}
+
+static bool find_ceilings(struct cuda *cuda, struct error *error) {
+    int memory_khz;
+    int core_khz;
+    int device = cuda->device;
+    if (!CUDA_CALL(error, cudaDeviceGetAttribute, &memory_khz, cudaDevAttrMemoryClockRate,
+                   device) ||
+        !CUDA_CALL(error, cudaDeviceGetAttribute, &core_khz, cudaDevAttrClockRate, device)) {
+        return false;
+    }
+    const struct cudaDeviceProp *properties = &cuda->properties;
+    int64_t bytes_per_cycle = 2 * properties->memoryBusWidth / 8; /* both edges of the clock */
+    cuda->peak_bytes_per_s = bytes_per_cycle * memory_khz * 1000;
+    cuda->peak_flops_per_s =
+        flops_per_cycle(properties) * properties->multiProcessorCount * core_khz * 1000;
+    return true;
+}
+
+bool gpu_open(struct cuda *cuda, struct error *error) {
+    const struct backend_options *options = &cuda->options;
+    int count;
+    if (!gpu_count(&count, error)) {
+        return false;
+    }
+    if (count < options->rank_count && !options->share_gpus) {
+        return FAIL(error,
+                    "--tensor-parallel-size %d needs %d GPUs, and %d %s visible; lower it, or "
+                    "check CUDA_VISIBLE_DEVICES",
+                    options->rank_count, options->rank_count, count, count == 1 ? "is" : "are");
+    }
+    cuda->device = options->rank % count;
+    cuda->options.share_gpus = count < options->rank_count;
+    cuda->options.memory_share /= (double)divide_up(options->rank_count, count);
+    if (!CUDA_CALL(error, cudaGetDeviceProperties, &cuda->properties, cuda->device) ||
+        !gpu_check(&cuda->properties, error) || !CUDA_CALL(error, cudaSetDevice, cuda->device)) {
+        return FAIL_CONTEXT(error, "GPU %d", cuda->device);
+    }
+    snprintf(cuda->backend.name, sizeof cuda->backend.name, "%s", cuda->properties.name);
+    return find_ceilings(cuda, error);
+}

@@ -1,0 +1,186 @@
+/* Decode steps as CUDA graphs: the model's own forward pass, captured for each bucket of batch
+ * sizes, once for plain greedy rows and once for those that need the logits. */
+#include "engine/backend/cuda/state.h"
+#include "engine/base/log.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_NODES = 1 << 16
+};
+
+struct capture {
+    struct graph *graph; /* NULL during the rehearsal */
+    /* The nodes as last listed, so that each is asked for its type once. */
+    cudaGraphNode_t listed[MAX_NODES];
+    cudaGraphNode_t known[MAX_NODES];
+    bool is_work[MAX_NODES];
+    int32_t work_count;
+};
+
+/* 1, 2, 4, 8, 16, 24 … 64, 80 …: from 32 on, less than a fifth of a bucket is padding. */
+static int32_t next_bucket(int32_t bucket) {
+    int32_t stride = min_i64(bucket, 8);
+    while (stride * 8 <= bucket) {
+        stride *= 2;
+    }
+    return bucket + stride;
+}
+
+const struct graph *graphs_find(const struct cuda *cuda, const struct plan *plan) {
+    if (plan->row_count != plan->chunk_count || plan->row_count != plan->sample_count) {
+        return NULL;
+    }
+    bool needs_logits = false;
+    for (int32_t index = 0; index < plan->sample_count; index++) {
+        needs_logits = needs_logits || plan_samples(plan)[index].needs_logits;
+    }
+    for (int32_t index = 0; index < cuda->graph_count; index++) {
+        const struct graph *graph = &cuda->graphs[index];
+        if (graph->bucket >= plan->row_count && graph->needs_logits == needs_logits) {
+            return graph;
+        }
+    }
+    return NULL;
+}
+
+/* Copies and fills count with the kernels, since the driver may run them as kernels. */
+static bool count_work(struct capture *capture, cudaStream_t stream, int32_t *work_count,
+                       struct error *error) {
+    enum cudaStreamCaptureStatus status;
+    cudaGraph_t graph = NULL;
+    size_t node_count = 0;
+    if (!CUDA_CALL(error, cudaStreamGetCaptureInfo, stream, &status, NULL, &graph, NULL, NULL,
+                   NULL) ||
+        !CUDA_CALL(error, cudaGraphGetNodes, graph, NULL, &node_count)) {
+        return false;
+    }
+    if (node_count > MAX_NODES) {
+        return FAIL(error, "the step has more than %d launches", MAX_NODES);
+    }
+    if (!CUDA_CALL(error, cudaGraphGetNodes, graph, capture->listed, &node_count)) {
+        return false;
+    }
+    *work_count = 0;
+    for (size_t index = 0; index < node_count; index++) {
+        if (capture->known[index] != capture->listed[index]) {
+            enum cudaGraphNodeType type;
+            if (!CUDA_CALL(error, cudaGraphNodeGetType, capture->listed[index], &type)) {
+                return false;
+            }
+            capture->known[index] = capture->listed[index];
+            capture->is_work[index] = type == cudaGraphNodeTypeKernel ||
+                                      type == cudaGraphNodeTypeMemcpy ||
+                                      type == cudaGraphNodeTypeMemset;
+        }
+        *work_count += capture->is_work[index];
+    }
+    return true;
+}
+
+void graphs_count_work(struct cuda *cuda) {
+    struct capture *capture = cuda->capture;
+    if (!capture->graph || cuda->failed) {
+        return;
+    }
+    int32_t total = 0;
+    cuda->failed = !count_work(capture, cuda->stream, &total, &cuda->error);
+    int32_t added = total - capture->work_count;
+    capture->work_count = total;
+    buffer_append(&capture->graph->work_counts, &added, sizeof added);
+}
+
+struct pass {
+    forward_function *forward;
+    void *context;
+    struct plan *plan; /* gives the forward pass its sizes; the device's own plan stays empty */
+};
+
+static void enqueue(struct cuda *cuda, const struct pass *pass) {
+    STEP_CALL(cuda, launch_prepare_step, &cuda->kernels);
+    pass->forward(pass->context, pass->plan);
+}
+
+/* Capture is local to this thread, so NCCL's own threads may go on allocating. */
+static bool record(struct cuda *cuda, const struct pass *pass, struct graph *graph,
+                   struct error *error) {
+    if (!CUDA_CALL(error, cudaStreamBeginCapture, cuda->stream, cudaStreamCaptureModeThreadLocal)) {
+        return false;
+    }
+    cuda->capture->graph = graph;
+    enqueue(cuda, pass);
+    graphs_count_work(cuda);
+    cudaGraph_t nodes = NULL;
+    cudaError_t ended = cudaStreamEndCapture(cuda->stream, &nodes);
+    cuda->failed = cuda->failed || !cuda_succeeded(ended, "cudaStreamEndCapture", &cuda->error);
+    STEP_CALL(cuda, cudaGraphInstantiate, &graph->executable, nodes, 0);
+    STEP_CALL(cuda, cudaGraphUpload, graph->executable, cuda->stream);
+    if (nodes) {
+        cudaGraphDestroy(nodes);
+    }
+    return stream_wait(cuda, error) && (!graph->work_counts.failed || FAIL_MEMORY(error));
+}
+
+/* A rehearsal on rows of padding comes first: it loads the kernels, chooses the products'
+ * algorithms and connects NCCL's channels, none of which may happen under capture. */
+static bool add_graph(struct cuda *cuda, const struct pass *pass, int32_t bucket, bool needs_logits,
+                      struct error *error) {
+    struct plan *plan = pass->plan;
+    plan->row_count = plan->chunk_count = plan->sample_count = bucket;
+    cuda->kernels.rows = cuda->kernels.chunks = bucket;
+    plan_samples(plan)[0].needs_logits = needs_logits;
+    struct graph *graph = &cuda->graphs[cuda->graph_count++];
+    *graph = (struct graph){bucket, needs_logits, .work_counts = buffer_make(SIZE_MAX / 2)};
+
+    cuda->capture = calloc(1, sizeof *cuda->capture);
+    if (!cuda->capture) {
+        return FAIL_MEMORY(error);
+    }
+    enqueue(cuda, pass);
+    bool ok = stream_wait(cuda, error) && record(cuda, pass, graph, error);
+    free(cuda->capture);
+    cuda->capture = NULL;
+    return ok || FAIL_CONTEXT(error,
+                              "cannot capture a graph for %d sequences (--enforce-eager "
+                              "does without)",
+                              bucket);
+}
+
+bool cuda_capture(struct backend *backend, forward_function *forward, void *context,
+                  struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    const struct plan_limits *limits = &cuda->options.limits;
+    int32_t largest = min_i64(min_i64(limits->slot_count, limits->max_rows), backend->logit_rows);
+    struct plan empty = plan_empty(limits);
+    struct pass pass = {forward, context, calloc(1, empty.end_at)};
+    cuda->graphs = calloc(2 * (size_t)largest, sizeof *cuda->graphs);
+    if (!pass.plan || !cuda->graphs) {
+        free(pass.plan);
+        return FAIL_MEMORY(error);
+    }
+    *pass.plan = empty;
+    int64_t start_ns = clock_now_ns();
+    backend->in_graph = true;
+    bool ok = true;
+    for (int32_t bucket = 0; ok && bucket < largest;) {
+        bucket = bucket == 0 ? 1 : min_i64(next_bucket(bucket), largest);
+        ok = add_graph(cuda, &pass, bucket, false, error) &&
+             add_graph(cuda, &pass, bucket, true, error);
+    }
+    free(pass.plan);
+    if (ok && cuda->options.rank == 0) {
+        log_info("Captured %d CUDA graphs, for up to %d sequences, in %.1f s", cuda->graph_count,
+                 largest, (double)(clock_now_ns() - start_ns) / NS_PER_S);
+    }
+    return ok;
+}
+
+void graphs_destroy(struct cuda *cuda) {
+    for (int32_t index = 0; index < cuda->graph_count; index++) {
+        if (cuda->graphs[index].executable) {
+            cudaGraphExecDestroy(cuda->graphs[index].executable);
+        }
+        buffer_free(&cuda->graphs[index].work_counts);
+    }
+    free(cuda->graphs);
+}

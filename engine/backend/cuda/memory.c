@@ -1,0 +1,210 @@
+/* Device memory: activations, weights on their way from the disk, and the KV cache. */
+#include "engine/backend/cuda/state.h"
+
+enum {
+    UPLOAD_BYTES = 16 << 20,
+    MAX_READERS = 16,
+    ROWS_PER_TASK = 16
+};
+
+#define GIB (INT64_C(1) << 30)
+/* For what is not ours to count: the context, the libraries' code, NCCL's buffers, the graphs. */
+#define RESERVE_BYTES GIB
+
+static double in_gib(int64_t bytes) {
+    return (double)bytes / GIB;
+}
+
+bool memory_create(struct cuda *cuda, struct error *error) {
+    cuda->allocations = buffer_make(SIZE_MAX / 2);
+    for (size_t index = 0; index < COUNT_OF(cuda->uploads); index++) {
+        struct upload_buffer *upload = &cuda->uploads[index];
+        if (!CUDA_CALL(error, cudaMallocHost, (void **)&upload->values, UPLOAD_BYTES) ||
+            !CUDA_CALL(error, cudaEventCreateWithFlags, &upload->sent, cudaEventDisableTiming)) {
+            return false;
+        }
+    }
+    cuda->readers = pool_create(min_i64(cuda->options.threads, MAX_READERS), error);
+    return cuda->readers != NULL;
+}
+
+void memory_destroy(struct cuda *cuda) {
+    void **allocations = (void **)cuda->allocations.data;
+    for (size_t index = 0; index < cuda->allocations.length / sizeof *allocations; index++) {
+        cudaFree(allocations[index]);
+    }
+    buffer_free(&cuda->allocations);
+    for (size_t index = 0; index < COUNT_OF(cuda->uploads); index++) {
+        cudaFreeHost(cuda->uploads[index].values);
+        if (cuda->uploads[index].sent) {
+            cudaEventDestroy(cuda->uploads[index].sent);
+        }
+    }
+    pool_destroy(cuda->readers);
+}
+
+void *memory_take(struct cuda *cuda, int64_t bytes, struct error *error) {
+    void *memory = NULL;
+    cudaError_t status = cudaMalloc(&memory, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+        error_set(error,
+                  "too little memory on GPU %d: this rank has taken %.2f of its %.2f GiB, and "
+                  "cannot get %.2f more; free it, or raise --tensor-parallel-size",
+                  cuda->device, in_gib(cuda->allocated_bytes),
+                  in_gib(cuda->properties.totalGlobalMem), in_gib(bytes));
+        return NULL;
+    }
+    if (!cuda_succeeded(status, "cudaMalloc", error)) {
+        return NULL;
+    }
+    buffer_append(&cuda->allocations, &memory, sizeof memory);
+    if (cuda->allocations.failed) {
+        cudaFree(memory);
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    cuda->allocated_bytes += bytes;
+    return CUDA_CALL(error, cudaMemsetAsync, memory, 0, bytes, cuda->stream) ? memory : NULL;
+}
+
+bool cuda_allocate(struct backend *backend, int64_t rows, int32_t width, enum precision precision,
+                   struct activations *activations, struct error *error) {
+    int64_t value_bytes = precision == PRECISION_FLOAT ? sizeof(float) : sizeof(uint16_t);
+    *activations = (struct activations){
+        .data = memory_take(cuda_of(backend), rows * width * value_bytes, error),
+        .width = width,
+        .precision = precision,
+    };
+    return activations->data != NULL;
+}
+
+/* --- Weights */
+
+static void *take_weights(struct cuda *cuda, int64_t bytes, struct error *error) {
+    cuda->weights_bytes += bytes;
+    return memory_take(cuda, bytes, error);
+}
+
+const float *cuda_load_vector(struct backend *backend, const float *values, int32_t count,
+                              struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    size_t bytes = count * sizeof *values;
+    float *vector = take_weights(cuda, bytes, error);
+    bool ok = vector &&
+              CUDA_CALL(error, cudaMemcpyAsync, vector, values, bytes, cudaMemcpyHostToDevice,
+                        cuda->stream) &&
+              CUDA_CALL(error, cudaStreamSynchronize, cuda->stream); /* `values` may go now */
+    return ok ? vector : NULL;
+}
+
+struct read_job {
+    const struct matrix_source *source;
+    int32_t first_row;
+    int32_t row_count;
+    uint16_t *values;
+};
+
+static void read_rows(const void *argument, int32_t task, int32_t thread) {
+    (void)thread;
+    const struct read_job *job = argument;
+    const struct matrix_source *source = job->source;
+    int32_t end = min_i64((task + 1) * ROWS_PER_TASK, job->row_count);
+    for (int32_t row = task * ROWS_PER_TASK; row < end; row++) {
+        source->read_row(source->context, job->first_row + row,
+                         job->values + (int64_t)row * source->inputs);
+    }
+}
+
+/* The readers fill one pinned buffer while the other crosses the bus. */
+static bool upload_rows(struct cuda *cuda, const struct matrix_source *source, int32_t row_count,
+                        char *weights, struct error *error) {
+    int64_t row_bytes = source->inputs * sizeof(uint16_t);
+    int32_t rows_at_once = UPLOAD_BYTES / row_bytes;
+    if (rows_at_once == 0) {
+        return FAIL(error, "a matrix of %d columns is too wide for a GPU", source->inputs);
+    }
+    for (int32_t first = 0; first < row_count; first += rows_at_once) {
+        struct upload_buffer *upload =
+            &cuda->uploads[cuda->upload_count++ % COUNT_OF(cuda->uploads)];
+        struct read_job job = {source, first, min_i64(rows_at_once, row_count - first),
+                               upload->values};
+        if (!CUDA_CALL(error, cudaEventSynchronize, upload->sent)) {
+            return false;
+        }
+        pool_run(cuda->readers, read_rows, &job, divide_up(job.row_count, ROWS_PER_TASK));
+        if (!CUDA_CALL(error, cudaMemcpyAsync, weights + first * row_bytes, upload->values,
+                       job.row_count * row_bytes, cudaMemcpyHostToDevice, cuda->stream) ||
+            !CUDA_CALL(error, cudaEventRecord, upload->sent, cuda->stream)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* On the device a matrix is as the loader offers it: row-major, the gates before the values. */
+bool cuda_load_matrix(struct backend *backend, const struct matrix_source *source,
+                      struct matrix *matrix, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    int32_t rows = source->outputs * (source->activation == ACTIVATION_GATED_SILU ? 2 : 1);
+    *matrix = (struct matrix){
+        .outputs = source->outputs,
+        .inputs = source->inputs,
+        .activation = source->activation,
+        .weights = take_weights(cuda, (int64_t)rows * source->inputs * sizeof(uint16_t), error),
+    };
+    if (!matrix->weights) {
+        return false;
+    }
+    if (source->bias) {
+        matrix->bias = (float *)cuda_load_vector(backend, source->bias, rows, error);
+    }
+    return (!source->bias || matrix->bias) &&
+           upload_rows(cuda, source, rows, matrix->weights, error) &&
+           products_prepare(cuda, matrix, error);
+}
+
+/* --- The KV cache */
+
+/* What the rank's share leaves, as far as other processes have left it free. */
+static bool find_kv_budget(const struct cuda *cuda, int64_t *budget_bytes, struct error *error) {
+    size_t free_bytes;
+    size_t total_bytes;
+    if (!CUDA_CALL(error, cudaMemGetInfo, &free_bytes, &total_bytes)) {
+        return false;
+    }
+    int64_t share_bytes = (int64_t)(cuda->options.memory_share * (double)total_bytes);
+    *budget_bytes = min_i64(share_bytes - cuda->allocated_bytes, free_bytes) - RESERVE_BYTES;
+    return *budget_bytes >= cuda->kv_block_bytes ||
+           FAIL(error,
+                "too little memory on GPU %d for a KV cache: the model and CUDA take %.2f GiB, "
+                "--gpu-memory-utilization allows %.2f, and %.2f are free; raise it or "
+                "--tensor-parallel-size, or free the GPU",
+                cuda->device, in_gib(cuda->allocated_bytes + RESERVE_BYTES), in_gib(share_bytes),
+                in_gib(free_bytes));
+}
+
+bool cuda_allocate_kv(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
+                      struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    int64_t block_bytes = kernels_kv_block_bytes(&cuda->kernels) * cuda->options.shape.layer_count;
+    cuda->kv_block_bytes = block_bytes;
+    cuda->workspace_bytes = cuda->allocated_bytes - cuda->weights_bytes;
+    if (*block_count == 0) {
+        if (budget_bytes == 0 && !find_kv_budget(cuda, &budget_bytes, error)) {
+            return false;
+        }
+        *block_count =
+            min_i64(budget_bytes / block_bytes, MAX_KV_TOKENS / cuda->options.limits.block_size);
+    }
+    if (*block_count == 0) {
+        return FAIL(error, "a KV block takes %lld bytes; raise --kv-cache-memory-bytes",
+                    (long long)block_bytes);
+    }
+    cuda->kernels.kv_block_count = *block_count;
+    cuda->kernels.kv = memory_take(cuda, *block_count * block_bytes, error);
+    if (!cuda->kernels.kv) {
+        return FAIL_CONTEXT(error, "the KV cache is too large (--kv-cache-memory-bytes, "
+                                   "--num-gpu-blocks-override)");
+    }
+    return stream_wait(cuda, error);
+}

@@ -1,0 +1,212 @@
+/* A step on the stream: the plan goes up, the kernels run, the samples come down. Each step in
+ * flight has pinned memory of its own, so the next is enqueued while this one runs. */
+#include "engine/backend/cuda/state.h"
+
+#include <sched.h>
+#include <string.h>
+
+bool flights_create(struct cuda *cuda, struct error *error) {
+    size_t plan_bytes = plan_empty(&cuda->options.limits).end_at;
+    size_t sample_bytes = cuda->options.limits.max_rows * sizeof(struct sample);
+    for (struct flight *flight = cuda->flights; flight < cuda->flights + MAX_STEPS_IN_FLIGHT;
+         flight++) {
+        if (!CUDA_CALL(error, cudaMallocHost, (void **)&flight->plan, plan_bytes) ||
+            !CUDA_CALL(error, cudaMallocHost, (void **)&flight->samples, sample_bytes) ||
+            !CUDA_CALL(error, cudaEventCreateWithFlags, &flight->started, cudaEventDefault) ||
+            !CUDA_CALL(error, cudaEventCreateWithFlags, &flight->ended, cudaEventDefault)) {
+            return false;
+        }
+    }
+    cuda->kernels.plan = memory_take(cuda, plan_bytes, error); /* zeros: a plan with no rows */
+    cuda->kernels.samples = cuda->kernels.plan ? memory_take(cuda, sample_bytes, error) : NULL;
+    return cuda->kernels.samples != NULL;
+}
+
+void flights_destroy(struct cuda *cuda) {
+    for (struct flight *flight = cuda->flights; flight < cuda->flights + MAX_STEPS_IN_FLIGHT;
+         flight++) {
+        cudaFreeHost(flight->plan);
+        cudaFreeHost(flight->samples);
+        if (flight->started) {
+            cudaEventDestroy(flight->started);
+        }
+        if (flight->ended) {
+            cudaEventDestroy(flight->ended);
+        }
+    }
+}
+
+/* --- Enqueueing */
+
+static int64_t pack_section(struct plan *packed, const void *items, int64_t count,
+                            size_t item_bytes) {
+    int64_t at = round_up(packed->end_at, sizeof(int64_t));
+    memcpy((char *)packed + at, items, count * item_bytes);
+    packed->end_at = at + count * (int64_t)item_bytes;
+    return at;
+}
+
+/* A plan has room for the largest step; only what it holds crosses the bus. */
+static void pack_plan(const struct plan *plan, struct plan *packed) {
+    *packed = *plan;
+    packed->end_at = sizeof *packed;
+#define PACK(name, count) pack_section(packed, plan_##name(plan), count, sizeof *plan_##name(plan))
+    packed->tokens_at = PACK(tokens, plan->row_count);
+    packed->chunks_at = PACK(chunks, plan->chunk_count);
+    packed->samples_at = PACK(samples, plan->sample_count);
+    packed->loads_at = PACK(loads, plan->load_count);
+    packed->blocks_at = PACK(blocks, plan->block_count);
+    packed->words_at = PACK(words, plan->word_count);
+#undef PACK
+}
+
+static struct flight *newest_flight(struct cuda *cuda) {
+    return &cuda->flights[(cuda->steps_begun - 1) % MAX_STEPS_IN_FLIGHT];
+}
+
+static void note(struct cuda *cuda, struct trace_event mark) {
+    if (!cuda->journaling) {
+        return;
+    }
+    struct journal_entry entry = {.mark = mark, .in_graph = cuda->replayed != NULL};
+    entry.mark.start_ns = clock_now_ns();
+    entry.mark.step = newest_flight(cuda)->plan->step;
+    if (cuda->replayed) {
+        entry.work_count = ((const int32_t *)cuda->replayed->work_counts.data)[cuda->mark_count++];
+    }
+    journal_append(&cuda->journal, &entry);
+}
+
+void cuda_begin_step(struct backend *backend, const struct plan *plan) {
+    struct cuda *cuda = cuda_of(backend);
+    cuda->timeout_ns = cuda->options.timeout_ns;
+    cuda->steps_begun++;
+    struct flight *flight = newest_flight(cuda);
+    flight->launched_ns = clock_now_ns();
+    flight->bytes = flight->flops = 0;
+    pack_plan(plan, flight->plan);
+    cuda->replayed = graphs_find(cuda, plan);
+    backend->in_graph = cuda->replayed != NULL;
+    cuda->kernels.rows = plan->row_count;
+    cuda->kernels.chunks = plan->chunk_count;
+    cuda->mark_count = 0;
+    cuda->journaling = atomic_load(&cuda->journal.listening);
+    note(cuda, (struct trace_event){.kind = TRACE_LAUNCH, .layer = NO_LAYER});
+
+    STEP_CALL(cuda, cudaEventRecord, flight->started, cuda->stream);
+    STEP_CALL(cuda, cudaMemcpyAsync, (void *)cuda->kernels.plan, flight->plan, flight->plan->end_at,
+              cudaMemcpyHostToDevice, cuda->stream);
+    STEP_CALL(cuda, launch_load_slots, &cuda->kernels, plan->load_count);
+    if (cuda->replayed) {
+        STEP_CALL(cuda, cudaGraphLaunch, cuda->replayed->executable, cuda->stream);
+    } else {
+        STEP_CALL(cuda, launch_prepare_step, &cuda->kernels);
+    }
+}
+
+void cuda_mark(struct backend *backend, enum trace_kind kind, int32_t layer, int64_t first_value,
+               int64_t second_value) {
+    struct cuda *cuda = cuda_of(backend);
+    if (cuda->capture) {
+        graphs_count_work(cuda);
+        return;
+    }
+    if (kind != TRACE_ALL_REDUCE && kind != TRACE_ALL_GATHER) {
+        newest_flight(cuda)->bytes += first_value;
+        newest_flight(cuda)->flops += second_value;
+    }
+    note(cuda,
+         (struct trace_event){.kind = kind, .layer = layer, .values = {first_value, second_value}});
+}
+
+void cuda_end_step(struct backend *backend) {
+    struct cuda *cuda = cuda_of(backend);
+    struct flight *flight = newest_flight(cuda);
+    cuda->replayed = NULL;
+    note(cuda, (struct trace_event){.kind = TRACE_LAUNCH, .layer = NO_LAYER});
+    if (flight->plan->sample_count > 0) {
+        STEP_CALL(cuda, cudaMemcpyAsync, flight->samples, cuda->kernels.samples,
+                  flight->plan->sample_count * sizeof(struct sample), cudaMemcpyDeviceToHost,
+                  cuda->stream);
+    }
+    STEP_CALL(cuda, cudaEventRecord, flight->ended, cuda->stream);
+}
+
+/* --- Waiting */
+
+/* Takes the answer to a query about work that could start at `start_ns`. A failure ends it too. */
+static bool is_over(struct cuda *cuda, cudaError_t answer, int64_t start_ns) {
+    if (answer != cudaErrorNotReady) {
+        cuda->failed = !cuda_succeeded(answer, "the GPU failed", &cuda->error);
+        return true;
+    }
+    cudaGetLastError(); /* lest the next launch take "not ready" for its own error */
+    cuda->seen_running_ns = clock_now_ns();
+    if (cuda->seen_running_ns - start_ns > cuda->timeout_ns) {
+        error_set(&cuda->error, "GPU %d did not finish a step within %g s (--step-timeout)%s",
+                  cuda->device, (double)cuda->timeout_ns / NS_PER_S,
+                  cuda->communicator ? "; it may be waiting for a peer" : "");
+        cuda->failed = true;
+    } else {
+        cuda->failed = !collectives_are_healthy(cuda, &cuda->error);
+    }
+    return cuda->failed;
+}
+
+bool stream_wait(struct cuda *cuda, struct error *error) {
+    int64_t start_ns = clock_now_ns();
+    while (!cuda->failed && !is_over(cuda, cudaStreamQuery(cuda->stream), start_ns)) {
+        sched_yield();
+    }
+    if (cuda->failed) {
+        *error = cuda->error;
+    }
+    return !cuda->failed;
+}
+
+static struct flight *oldest_flight(struct cuda *cuda) {
+    return &cuda->flights[cuda->steps_finished % MAX_STEPS_IN_FLIGHT];
+}
+
+static int64_t earliest_start_ns(struct cuda *cuda) {
+    return max_i64(oldest_flight(cuda)->launched_ns, cuda->last_end_ns);
+}
+
+bool cuda_step_is_over(struct backend *backend) {
+    struct cuda *cuda = cuda_of(backend);
+    return cuda->failed ||
+           is_over(cuda, cudaEventQuery(oldest_flight(cuda)->ended), earliest_start_ns(cuda));
+}
+
+/* Events give the step's length on the device; the polling places it on the host's clock. */
+static void record_forward(struct cuda *cuda, const struct flight *flight, float length_ms) {
+    int64_t length_ns = (int64_t)((double)length_ms * NS_PER_MS);
+    int64_t start_ns = earliest_start_ns(cuda);
+    int64_t end_ns = min_i64(max_i64(start_ns + length_ns, cuda->seen_running_ns), clock_now_ns());
+    struct trace_event span = {
+        .start_ns = max_i64(start_ns, end_ns - length_ns),
+        .values = {flight->bytes, flight->flops},
+        .step = flight->plan->step,
+        .layer = NO_LAYER,
+        .kind = TRACE_EMBED,
+    };
+    trace_open(cuda->options.trace, &span);
+    trace_close(cuda->options.trace, end_ns);
+    cuda->last_end_ns = end_ns;
+}
+
+const struct sample *cuda_finish_step(struct backend *backend, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    struct flight *flight = oldest_flight(cuda);
+    while (!cuda_step_is_over(backend)) {
+        sched_yield();
+    }
+    float length_ms = 0;
+    if (STEP_CALL(cuda, cudaEventElapsedTime, &length_ms, flight->started, flight->ended)) {
+        *error = cuda->error;
+        return NULL;
+    }
+    record_forward(cuda, flight, length_ms);
+    cuda->steps_finished++;
+    return flight->samples;
+}

@@ -1,0 +1,16 @@
+/* The little of NVML that we call. The library comes with the driver, but its header is missing
+ * from many toolkits. */
+#pragma once
+
+enum {
+    NVML_SUCCESS = 0,
+    NVML_CLOCK_SM = 1,
+    NVML_CLOCK_MEM = 2
+};
+
+struct nvml_device;
+
+int nvmlInit_v2(void);
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, struct nvml_device **device);
+int nvmlDeviceGetClockInfo(struct nvml_device *device, int clock, unsigned *mhz);
+int nvmlDeviceGetCurrentClocksEventReasons(struct nvml_device *device, unsigned long long *reasons);

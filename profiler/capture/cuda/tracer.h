@@ -1,0 +1,52 @@
+/* What the CUDA tracer's files share. CUPTI and NVML are opened at first use, so that a machine
+ * without them still serves. */
+#pragma once
+
+#include "engine/backend/cuda/journal.h"
+#include "engine/base/buffer.h"
+#include "profiler/capture/device_tracer.h"
+
+/* A library's functions are a list macro, which these turn into members and into their look-ups. */
+#define FUNCTION_MEMBER(name) __typeof__(name) *name; /* NOLINT(*-macro-parentheses) */
+#define FUNCTION_LOOKUP(name) &&(api.name = dlsym(library, #name))
+
+enum {
+    NO_ENTRY = -1
+};
+
+/* One of CUPTI's records: a launch on the host, or work on the device. */
+struct activity {
+    int64_t start_ns, end_ns;
+    const char *name;
+    uint32_t correlation; /* CUPTI's, until the labelling replaces it */
+    int32_t entry;        /* of the journal; set by the labelling */
+    int64_t copied_bytes;
+    int32_t grid[3];
+    int16_t block[3];
+    uint8_t kind;  /* an enum device_event_kind */
+    bool in_graph; /* a graph's launch, or its work */
+};
+
+struct recording {
+    const struct journal_entry *entries;
+    int64_t entry_count;
+    struct buffer launches; /* struct activity, as is the next */
+    struct buffer work;
+    int64_t lost;
+};
+
+/* cupti.c. From start to flush, CUPTI's threads add to the recording. */
+MUST_CHECK bool cupti_load(uint32_t *version, struct error *error);
+MUST_CHECK bool cupti_start(struct recording *recording, struct error *error);
+void cupti_stop(void);
+void cupti_flush(void);
+
+/* labels.c */
+/* Gives each activity its journal entry and a correlation id, or drops it as lost. */
+void labels_assign(struct recording *recording);
+bool labels_read_step(const struct recording *recording, uint32_t step, device_event_sink *sink,
+                      void *context);
+
+/* nvml.c */
+MUST_CHECK bool nvml_load(struct error *error);
+bool nvml_read_clocks(const char *pci_address, struct device_clocks *clocks);

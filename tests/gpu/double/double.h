@@ -1,0 +1,68 @@
+/* A stand-in for the CUDA runtime, cuBLASLt, NCCL, CUPTI and NVML, for machines with no GPU. It has
+ * only the calls that rankscope makes, and refuses what their documentation forbids. It says
+ * nothing about speed.
+ *
+ * A stream is a thread that works through a queue, so the host really does run ahead. Device memory
+ * is host memory that starts as NaNs. The environment shapes the machine:
+ *
+ *   DOUBLE_DRIVER        the driver's CUDA version (13000); 0 is no driver
+ *   DOUBLE_GPUS          how many (4)
+ *   DOUBLE_MAJOR         their compute capability (9)
+ *   DOUBLE_MEMORY_MIB    the memory of each (1400)
+ *   DOUBLE_CUPTI_TAKEN   1: another tool has subscribed to CUPTI
+ *   DOUBLE_CUPTI_DROP    N: CUPTI drops every Nth kernel's record */
+#pragma once
+
+#include "tests/gpu/emulator/launch.h"
+
+#include <cuda_runtime_api.h>
+#include <cupti.h>
+#include <stdbool.h>
+
+/* One item of a stream or node of a graph. It owns nothing. */
+struct work {
+    enum cudaGraphNodeType type;
+    const char *name; /* of a kernel; static */
+    void (*run)(const struct work *work);
+    uint32_t correlation;
+    uint32_t graph_id; /* 0 outside a graph */
+    union {
+        struct emulated_launch launch;
+        struct {
+            void *to;
+            const void *from; /* NULL: fill with `value` */
+            int value;
+            size_t bytes;
+            enum cudaMemcpyKind direction;
+        } copy;
+        struct {
+            cudaEvent_t event;
+            uint64_t count;
+        } record;
+        char arguments[128]; /* a library's own */
+    };
+};
+
+int double_setting(const char *name, int fallback);
+int double_current_device(void);
+
+/* Keeps the status for cudaGetLastError, and returns it. */
+cudaError_t double_refuse(cudaError_t status);
+
+/* Whether the range lies within one live allocation of that type. */
+bool double_is_memory(enum cudaMemoryType type, const void *start, size_t bytes);
+
+/* For a call that allocates or waits: an error, which also ruins the capture, if this thread has
+ * begun one. */
+cudaError_t double_forbid_capture(void);
+
+/* Puts the work on the stream, or in the graph that the stream is capturing. `call` is the API
+ * function that CUPTI will report. */
+cudaError_t double_enqueue(cudaStream_t stream, struct work work, CUpti_CallbackDomain domain,
+                           CUpti_CallbackId call);
+
+int double_live_graphs(void);
+
+/* What CUPTI sees. A call's record returns its correlation id. */
+uint32_t double_trace_call(CUpti_CallbackDomain domain, CUpti_CallbackId call);
+void double_trace_run(const struct work *work);

@@ -1,0 +1,37 @@
+# CUDA_ON_DOUBLE: the back end, the double and the emulated kernels, to link with $(SANITIZE).
+# build/double/ is a whole server on them; run it with LD_LIBRARY_PATH=build/double.
+ifneq ($(NVCC),)
+DOUBLE := tests/gpu/double
+# This file is read before the emulator's, so it finds those objects itself.
+DOUBLE_OBJECTS := $(patsubst %,build/asan/%.o,$(basename $(filter-out $(DOUBLE)/test_%, \
+    $(wildcard $(DOUBLE)/*.c tests/gpu/emulator/*.c engine/backend/cuda/kernels/*.cu))))
+CUDA_ON_DOUBLE := $(CUDA_BACKEND_SOURCES:%.c=build/asan/%.o) $(DOUBLE_OBJECTS)
+DOUBLE_NAMES := $(addprefix build/double/,libcuda.so.1 libcupti.so.13 libnvidia-ml.so.1)
+
+$(foreach kind,asan lint,build/$(kind)/$(DOUBLE)/%): FILE_FLAGS := $(CUDA_INCLUDES) -fPIC
+
+build/double/base/%.o: %.c | build/packages/test
+	@mkdir -p $(@D) && echo 'CC $< (sanitized, for a module)'
+	@$(CC) $(LANGUAGE) $(SANITIZE) $(MODULE_FLAGS) -MMD -MP -c $< -o $@
+
+build/double/libdouble.so: $(DOUBLE_OBJECTS)
+	@mkdir -p $(@D)
+	@$(CC) $(SANITIZE) -shared -Wl,-z,defs,-soname,libdouble.so $^ -pthread -lm -o $@
+
+$(DOUBLE_NAMES): | build/double/libdouble.so
+	@ln -sf libdouble.so $@
+
+build/double/rankscope-cuda.so: $(CUDA_SOURCES:%.c=build/asan/%.o) \
+                                $(CUDA_BASE_SOURCES:%.c=build/double/base/%.o) build/double/libdouble.so
+	@$(CC) $(SANITIZE) -shared -Wl,-z,defs $^ $(CUDA_HOST_LIBRARIES) -o $@
+
+build/double/rankscope: build/asan/rankscope | build/double/rankscope-cuda.so $(DOUBLE_NAMES)
+	@ln -f $< $@
+
+build/double/test_double: build/asan/$(DOUBLE)/test_double.o $(DOUBLE_OBJECTS)
+	@$(CC) $(SANITIZE) $^ -pthread -lm -lcmocka -o $@
+
+test: build/double/rankscope build/double/test_double
+
+-include $(shell find build/double -name '*.d' 2>/dev/null)
+endif

@@ -1,0 +1,236 @@
+/* NCCL's non-blocking communicator, over memory that the id names. A call's kernel reaches the
+ * stream only once the caller has polled for it. Where the real library would hang, on collectives
+ * that do not match, this one hangs too, until an abort, and reports ncclInvalidUsage. */
+#include "engine/base/bfloat16.h"
+#include "tests/gpu/double/double.h"
+
+#include <fcntl.h>
+#include <nccl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum {
+    MAX_PEERS = 8,
+    MAX_MESSAGE_BYTES = 16 << 20,
+    POLLS_TO_LAUNCH = 2
+};
+
+/* What all ranks must agree on. */
+struct signature {
+    uint64_t count;
+    uint32_t type;
+    uint16_t gathers;
+    uint16_t captured;
+};
+
+struct port {
+    _Atomic uint64_t arrivals;
+    char gpu[64]; /* host and device */
+    struct signature signature;
+    _Alignas(8) char message[MAX_MESSAGE_BYTES];
+};
+
+struct ncclComm {
+    struct port *ports;
+    int rank, rank_count;
+    bool joined;
+    _Atomic ncclResult_t state;
+    atomic_bool aborted;
+    struct work pending;
+    cudaStream_t stream;
+    int polls;
+};
+
+struct collective {
+    ncclComm_t comm;
+    struct signature signature;
+    const void *input;
+    void *output;
+};
+
+ncclResult_t ncclGetVersion(int *version) {
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result) {
+    (void)result;
+    return "refused by the double";
+}
+
+const char *ncclGetLastError(ncclComm_t comm) {
+    (void)comm;
+    return "";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
+    int fd = memfd_create("nccl-double", MFD_CLOEXEC);
+    snprintf(uniqueId->internal, sizeof uniqueId->internal, "/proc/%d/fd/%d", getpid(), fd);
+    return ftruncate(fd, MAX_PEERS * sizeof(struct port)) ? ncclSystemError : ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config) {
+    if (config->magic != 0xcafebeef || config->blocking != 0 || rank < 0 || rank >= nranks ||
+        nranks > MAX_PEERS) {
+        return ncclInvalidArgument;
+    }
+    int fd = open(commId.internal, O_RDWR | O_CLOEXEC);
+    struct port *ports =
+        mmap(NULL, MAX_PEERS * sizeof *ports, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    if (ports == MAP_FAILED || !(*comm = malloc(sizeof **comm))) {
+        return ncclSystemError;
+    }
+    **comm = (struct ncclComm){ports, rank, nranks, .state = ncclInProgress};
+    const char *host = getenv("NCCL_HOSTID");
+    snprintf(ports[rank].gpu, sizeof ports->gpu, "%s/%d", host ? host : "",
+             double_current_device());
+    ports[rank].arrivals++;
+    return ncclInProgress;
+}
+
+static bool all_arrived(ncclComm_t comm) {
+    bool arrived = true;
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        arrived = arrived && comm->ports[peer].arrivals >= comm->ports[comm->rank].arrivals;
+    }
+    if (!arrived) {
+        usleep(100);
+    }
+    return arrived;
+}
+
+static ncclResult_t join(ncclComm_t comm) {
+    if (!all_arrived(comm)) {
+        return ncclInProgress;
+    }
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        if (peer != comm->rank && !strcmp(comm->ports[peer].gpu, comm->ports[comm->rank].gpu)) {
+            return ncclInvalidUsage;
+        }
+    }
+    comm->joined = true;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
+    if (comm->state == ncclInProgress && !comm->joined) {
+        comm->state = join(comm);
+    } else if (comm->state == ncclInProgress && ++comm->polls == POLLS_TO_LAUNCH) {
+        comm->state = ncclSuccess;
+        if (double_enqueue(comm->stream, comm->pending, CUPTI_CB_DOMAIN_DRIVER_API,
+                           CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx)) {
+            comm->state = ncclUnhandledCudaError;
+        }
+    }
+    *asyncError = comm->state;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    if (double_live_graphs() > 0) {
+        fprintf(stderr, "ncclCommAbort would wait for ever for the graphs that use it\n");
+        abort();
+    }
+    comm->aborted = true;
+    cudaDeviceSynchronize();
+    munmap(comm->ports, MAX_PEERS * sizeof *comm->ports);
+    free(comm);
+    return ncclSuccess;
+}
+
+/* --- Collectives */
+
+static bool meet(ncclComm_t comm) {
+    comm->ports[comm->rank].arrivals += !comm->aborted;
+    while (!comm->aborted && !all_arrived(comm)) {
+    }
+    return !comm->aborted;
+}
+
+static size_t bytes_of(const struct signature *signature) {
+    return signature->count * (signature->type == ncclFloat32 ? 4 : 2);
+}
+
+/* Like a ring, it rounds after every addition. */
+static void take_part(const struct collective *call, int peer) {
+    const char *message = call->comm->ports[peer].message;
+    size_t bytes = bytes_of(&call->signature);
+    if (call->signature.gathers || peer == 0) {
+        memcpy((char *)call->output + peer * bytes, message, bytes);
+        return;
+    }
+    uint16_t *sums = call->output;
+    for (size_t index = 0; index < call->signature.count; index++) {
+        sums[index] = bf16_from_float(bf16_to_float(sums[index]) +
+                                      bf16_to_float(((const uint16_t *)message)[index]));
+    }
+}
+
+static void run_collective(const struct work *work) {
+    struct collective call;
+    memcpy(&call, work->arguments, sizeof call);
+    ncclComm_t comm = call.comm;
+    if (comm->aborted) {
+        return;
+    }
+    comm->ports[comm->rank].signature = call.signature;
+    memcpy(comm->ports[comm->rank].message, call.input, bytes_of(&call.signature));
+    if (!meet(comm)) {
+        return;
+    }
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        if (memcmp(&comm->ports[peer].signature, &call.signature, sizeof call.signature) != 0) {
+            while (!comm->aborted) {
+                comm->state = ncclInvalidUsage;
+                usleep(1000);
+            }
+            return;
+        }
+        take_part(&call, peer);
+    }
+    meet(comm);
+}
+
+static ncclResult_t submit(struct collective call, const char *kernel, cudaStream_t stream) {
+    ncclComm_t comm = call.comm;
+    size_t bytes = bytes_of(&call.signature);
+    size_t output_bytes = call.signature.gathers ? bytes * comm->rank_count : bytes;
+    if (comm->state != ncclSuccess || bytes > MAX_MESSAGE_BYTES ||
+        !double_is_memory(cudaMemoryTypeDevice, call.input, bytes) ||
+        !double_is_memory(cudaMemoryTypeDevice, call.output, output_bytes)) {
+        return ncclInvalidArgument;
+    }
+    enum cudaStreamCaptureStatus capture;
+    cudaGraph_t graph;
+    cudaStreamGetCaptureInfo(stream, &capture, NULL, &graph, NULL, NULL, NULL);
+    call.signature.captured = capture == cudaStreamCaptureStatusActive;
+    comm->pending =
+        (struct work){.type = cudaGraphNodeTypeKernel, .name = kernel, .run = run_collective};
+    memcpy(comm->pending.arguments, &call, sizeof call);
+    comm->stream = stream;
+    comm->polls = 0;
+    return comm->state = ncclInProgress;
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+    struct collective call = {comm, {.count = count, .type = datatype}, sendbuff, recvbuff};
+    return datatype == ncclBfloat16 && op == ncclSum
+               ? submit(call, "_Z40ncclDevKernel_AllReduce_Sum_bf16_RING_LLv", stream)
+               : ncclInvalidArgument;
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+    struct collective call = {
+        comm, {.count = sendcount, .type = datatype, .gathers = true}, sendbuff, recvbuff};
+    return datatype == ncclFloat32 ? submit(call, "_Z31ncclDevKernel_AllGather_RING_LLv", stream)
+                                   : ncclInvalidArgument;
+}
