@@ -3,21 +3,17 @@
 `pytest tests/api/test_parity.py -rP | grep error:` shows the error of each run.
 """
 
-import json
-import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support.models import SMOLLM2, VARIANTS
 from support.parity import (
-    TOLERANCES,
     cases,
     check_parity,
+    check_planted_bug,
     check_text,
     instruction_set,
     score,
-    summarize,
 )
 from support.server import SANITIZED_BINARY, Server
 
@@ -93,11 +89,4 @@ PLANTED_BUGS = [
 
 @pytest.mark.parametrize(("name", "change"), PLANTED_BUGS)
 def test_a_planted_bug_exceeds_every_tolerance(tiny_model, tmp_path, name, change):
-    folder = shutil.copytree(tiny_model(name), tmp_path / name)
-    (folder / "config.json").write_text(json.dumps(VARIANTS[name].config | change))
-    case = cases(name)["long"]
-    with serve(folder) as server:
-        scored = score(server, case["prompt_ids"] + case["greedy_ids"], 1)
-    error = summarize(np.subtract(scored["token_logprobs"][1:-1], case["logprobs"]))
-    print(f"error: {name} with {change}: {error}")
-    assert not any(error.is_within(each) for each in TOLERANCES[name]), error
+    check_planted_bug(tiny_model(name), tmp_path, name, change)

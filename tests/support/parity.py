@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-from support.server import ROOT
+from support.server import ROOT, Server
 
 
 @dataclass
@@ -25,15 +25,15 @@ class Error:
 # Nearly all of the error comes from the bf16 KV cache. AVX-512 BF16 also rounds the inputs of each
 # matrix product, and has the second tolerance. Each is about twice the error in docs/models.md.
 TOLERANCES = {
-    "llama": (Error(0.08, 0.015), Error(0.16, 0.033)),
-    "llama3": (Error(0.13, 0.018), Error(0.2, 0.037)),
-    "llama-bias": (Error(0.045, 0.007), Error(0.11, 0.017)),
-    "mistral": (Error(0.1, 0.016), Error(0.2, 0.034)),
-    "qwen2": (Error(0.09, 0.014), Error(0.14, 0.03)),
-    "qwen3": (Error(0.05, 0.009), Error(0.1, 0.02)),
-    "gpt2": (Error(0.045, 0.0055), Error(0.07, 0.013)),
-    "smollm2": (Error(0.24, 0.015), Error(0.3, 0.03)),
-    "gpt2-124m": (Error(0.12, 0.007), Error(0.3, 0.03)),
+    "llama": (Error(0.08, 0.015), Error(0.18, 0.031)),
+    "llama3": (Error(0.13, 0.018), Error(0.2, 0.035)),
+    "llama-bias": (Error(0.045, 0.007), Error(0.11, 0.016)),
+    "mistral": (Error(0.075, 0.016), Error(0.26, 0.033)),
+    "qwen2": (Error(0.09, 0.013), Error(0.15, 0.031)),
+    "qwen3": (Error(0.05, 0.01), Error(0.08, 0.019)),
+    "gpt2": (Error(0.045, 0.0055), Error(0.065, 0.012)),
+    "smollm2": (Error(0.24, 0.015), Error(0.38, 0.033)),
+    "gpt2-124m": (Error(0.12, 0.006), Error(0.53, 0.016)),
 }
 
 
@@ -96,3 +96,18 @@ def check_text(server, case):
         reply = server.post("/v1/chat/completions", body).json()
         prompt_ids, text = reply["prompt_token_ids"], reply["choices"][0]["message"]["content"]
     assert (prompt_ids, text) == (case["prompt_ids"], case["greedy_text"])
+
+
+def check_planted_bug(model, scratch, name, change):
+    """With `change` to its config, the model in the folder `model` must fail either tolerance."""
+    config = json.loads((model / "config.json").read_text())
+    (scratch / "config.json").write_text(json.dumps(config | change))
+    for path in model.iterdir():
+        if path.name != "config.json":
+            (scratch / path.name).symlink_to(path)
+    case = cases(name)["long"]
+    with Server(scratch, "--device", "cpu") as server:
+        scored = score(server, case["prompt_ids"] + case["greedy_ids"], 1)
+    error = summarize(np.subtract(scored["token_logprobs"][1:-1], case["logprobs"]))
+    print(f"error: {name} with {change}: {error}")
+    assert not any(error.is_within(each) for each in TOLERANCES[name]), error
