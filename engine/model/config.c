@@ -32,11 +32,12 @@ static int32_t read_size(struct reader *reader, const char *name, int64_t fallba
     return reader->ok ? size : 1;
 }
 
+/* The range keeps the product or quotient of any two within a float. */
 static double read_positive(struct reader *reader, const char *name, double fallback) {
     const cJSON *member = json_get(reader->object, name);
     double number = member ? cJSON_GetNumberValue(member) : fallback;
-    if (reader->ok && !(number > 0 && isfinite(number))) {
-        reader->ok = FAIL(reader->error, "%s must be a positive number", name);
+    if (reader->ok && !(number >= 1e-15 && number <= 1e15)) {
+        reader->ok = FAIL(reader->error, "%s must be a positive number, from 1e-15 to 1e15", name);
     }
     return number;
 }

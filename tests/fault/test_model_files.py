@@ -130,6 +130,7 @@ def test_truncated_json(copy, file):
         ({"rope_scaling": {"rope_type": "wavelet", "factor": 2}}, "wavelet"),
         ({"rope_scaling": None, "rope_parameters": {"rope_type": "wavelet"}}, "wavelet"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 1e-320}}, "factor"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM is not supported"),
         ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
