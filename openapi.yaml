@@ -286,6 +286,93 @@ paths:
                     oneOf: [{$ref: "#/components/schemas/Manifest"}, {type: "null"}]
         "503": {$ref: "#/components/responses/Unavailable"}
 
+  /snapshot_profile:
+    post:
+      summary: Write the flight recorder's last seconds as a profile
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: "#/components/schemas/ProfileRequest"
+              description: The fields that choose steps are ignored.
+              properties:
+                seconds: {type: [number, "null"], default: 5, exclusiveMinimum: 0}
+      responses:
+        "200":
+          description: Every file is whole on disk.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Manifest"}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "409":
+          description: The flight recorder is off.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+        "429":
+          description: Too many of these are under way.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /profiles:
+    get:
+      summary: Every profile in the folder, newest first
+      responses:
+        "200":
+          description: Their manifests.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [data]
+                properties:
+                  data: {type: array, items: {$ref: "#/components/schemas/Manifest"}}
+        "429":
+          description: Too many of these are under way.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+
+  /profiles/{id}:
+    get:
+      summary: A profile's manifest
+      parameters:
+        - {name: id, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: The manifest.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Manifest"}}
+        "404":
+          description: There is no such profile.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+        "429":
+          description: Too many of these are under way.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+
+  /profiles/{id}/{file}:
+    get:
+      summary: A file that the profile's manifest lists
+      description: The merged trace and the report are made on their first request.
+      parameters:
+        - {name: id, in: path, required: true, schema: {type: string}}
+        - {name: file, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: The file as it is on disk.
+          content:
+            "*/*": {}
+        "404":
+          description: There is no such profile or file.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+        "429":
+          description: Too many of these are under way.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+        "500": {$ref: "#/components/responses/Failed"}
+
   /profile_status:
     get:
       summary: The profiler's state, and the ranks
@@ -679,9 +766,28 @@ components:
           type: [string, "null"]
           pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
           description: Starts the name of each rank's file.
-        max_iterations: {type: [integer, "null"], description: Stop after this many steps.}
-        num_steps: {type: [integer, "null"], description: The same as max_iterations.}
-        max_bytes: {type: [integer, "null"], description: Of one rank's uncompressed JSON.}
+        output_dir: {type: [string, "null"], description: A folder inside --profile-dir.}
+        detail: {enum: [op, layer, step, null], description: One span for each of these.}
+        with_stack: {type: [boolean, "null"], description: Each operation's function and line.}
+        with_modules: {type: [boolean, "null"], description: Each operation's module.}
+        record_shapes: {type: [boolean, "null"], description: Each operation's inputs.}
+        profile_memory: {type: [boolean, "null"], description: A counter of each rank's memory.}
+        use_gzip: {type: [boolean, "null"]}
+        merge_profiles: {type: [boolean, "null"], description: Make the merged trace at once.}
+        activities:
+          type: [array, "null"]
+          items: {enum: [CPU, GPU, CUDA, MEM, CUDA_PROFILER, XPU, RPD]}
+        delay_iterations: {type: [integer, "null"], minimum: 0, description: Steps to skip first.}
+        start_step: {type: [integer, "null"], minimum: 0, description: The earliest step to record.}
+        max_iterations: {type: [integer, "null"], minimum: 0, description: Stop after these steps.}
+        num_steps: {type: [integer, "null"], minimum: 0, description: The same as max_iterations.}
+        profile_stages: {type: [array, "null"], items: {enum: [prefill, decode]}}
+        profile_by_stage: {type: [boolean, "null"], description: Count num_steps for each stage.}
+        max_seconds: {type: [number, "null"], minimum: 0, description: Stop after this long.}
+        max_bytes:
+          type: [integer, "null"]
+          minimum: 4096
+          description: Of one trace's uncompressed JSON.
 
     ProfileId:
       type: object
@@ -696,7 +802,19 @@ components:
         format_version: {const: 1}
         id: {type: string}
         instance_id: {type: string}
-        trigger: {type: string}
+        time: {type: string, format: date-time}
+        trigger: {enum: [request, snapshot, slow_step, slow_token, rank_failure]}
+        trigger_value_ms: {type: [number, "null"]}
+        reason: {type: [string, "null"]}
+        ended_by: {enum: [stop, max_iterations, max_seconds, max_bytes, rank_failure, null]}
+        detail: {enum: [op, layer, step]}
+        directory: {type: string}
+        front: {type: object, description: The front's trace, with a rank's members.}
+        files:
+          type: object
+          additionalProperties: {type: string}
+          description: Each file's name, with its URL.
+        report_url: {type: string}
         first_step: {type: [integer, "null"]}
         last_step: {type: [integer, "null"]}
         warnings: {type: array, items: {type: string}}
@@ -714,13 +832,17 @@ components:
               dropped: {type: integer}
               clock_offset_ns: {type: integer}
               clock_error_ns: {type: integer}
+              open_span: {type: [object, "null"], description: Where it was when it failed.}
+              nsight: {type: [object, "null"], description: Its report's `file`, and `pending`.}
               error: {type: [string, "null"]}
 
     ProfileStatus:
       type: object
       required: [state, instance_id, ranks]
       properties:
-        state: {enum: [idle, recording, writing]}
+        state: {enum: [idle, armed, recording, writing]}
+        id: {type: [string, "null"], description: Of the newest recording.}
+        step: {type: integer, description: The last step that has ended.}
         instance_id: {type: string}
         ranks:
           type: array

@@ -17,8 +17,7 @@ enum {
 
 struct engine {
     struct engine_listener listener;
-    engine_reply_handler *reply_handler;
-    void *reply_context;
+    struct engine_observer observer; /* all zero is none */
     struct link_setup setup;
     struct scheduler_options scheduler_options;
     struct scheduler *scheduler; /* NULL until the first generation runs */
@@ -37,7 +36,7 @@ struct engine {
 
 static void pass_reply(void *context, int32_t rank, const void *reply, size_t bytes) {
     const struct engine *engine = context;
-    engine->reply_handler(engine->reply_context, rank, reply, bytes);
+    engine->observer.on_reply(engine->observer.context, rank, reply, bytes);
 }
 
 /* The last generation stays until the next is launched, so that there always is one. */
@@ -120,28 +119,32 @@ static bool begin_serving(struct engine *engine, const struct generation_facts *
                     "are refused; raise --kv-cache-memory-bytes",
                     tokens, options->limits.max_model_len);
     }
-    engine->listener.on_ready(engine->listener.context);
     return true;
 }
 
 static bool on_running(struct engine *engine, struct error *error) {
     const struct generation_facts *facts = generation_facts(engine->generation);
     memcpy(engine->ranks, facts->ranks, sizeof engine->ranks);
-    if (!engine->scheduler) {
-        return begin_serving(engine, facts, error);
+    bool is_first = !engine->scheduler;
+    if (is_first && !begin_serving(engine, facts, error)) {
+        return false;
     }
-    log_info("The ranks are back after %.1f s; sequences waiting: %d",
-             (double)(clock_now_ns() - engine->launched_ns) / NS_PER_S,
-             scheduler_counts(engine->scheduler).waiting);
-    if (engine->listener.on_restart) {
-        engine->listener.on_restart(engine->listener.context);
+    if (engine->observer.on_ready) {
+        engine->observer.on_ready(engine->observer.context);
+    }
+    if (is_first) {
+        engine->listener.on_ready(engine->listener.context);
+    } else {
+        log_info("The ranks are back after %.1f s; sequences waiting: %d",
+                 (double)(clock_now_ns() - engine->launched_ns) / NS_PER_S,
+                 scheduler_counts(engine->scheduler).waiting);
     }
     return true;
 }
 
 static void recover(struct engine *engine, const struct engine_failure *failure) {
-    if (engine->listener.on_failure) {
-        engine->listener.on_failure(engine->listener.context, failure);
+    if (engine->observer.on_failure) {
+        engine->observer.on_failure(engine->observer.context, failure);
     }
     struct error verdict;
     error_set(&verdict,
@@ -194,6 +197,9 @@ static void plan_ahead(struct engine *engine) {
         trace_record(engine->trace, TRACE_SCHEDULE, plan->step, start_ns, plan->chunk_count,
                      plan->row_count);
         generation_post(engine->generation, order, ORDER_STEP);
+        if (engine->observer.on_planned) {
+            engine->observer.on_planned(engine->observer.context, plan, start_ns);
+        }
     }
 }
 
@@ -205,6 +211,9 @@ static bool take_step(struct engine *engine) {
         return false;
     }
     engine->fruitless_launches = 0;
+    if (engine->observer.on_taken) {
+        engine->observer.on_taken(engine->observer.context, step);
+    }
     int64_t start_ns = clock_now_ns();
     int32_t sample_count = scheduler_apply(engine->scheduler, samples);
     engine->listener.on_step_done(engine->listener.context);
@@ -300,9 +309,15 @@ bool engine_broadcast(struct engine *engine, const void *command, size_t bytes,
     return true;
 }
 
-void engine_on_reply(struct engine *engine, engine_reply_handler *handler, void *context) {
-    engine->reply_handler = handler;
-    engine->reply_context = context;
+void engine_observe(struct engine *engine, const struct engine_observer *observer) {
+    engine->observer = *observer;
+}
+
+struct engine_limits engine_limits(const struct engine *engine) {
+    const struct scheduler_options *options = &engine->scheduler_options;
+    return (struct engine_limits){options->limits.slot_count, options->limits.max_rows,
+                                  options->limits.block_size, options->block_count,
+                                  options->queue_depth};
 }
 
 struct trace_ring *engine_trace(struct engine *engine) {

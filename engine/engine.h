@@ -57,6 +57,7 @@ struct engine_options {
     bool chunked_prefill;
     int32_t queue_depth; /* plans in flight: 1 is serial, 2 is overlap, more is multi-step */
     int64_t step_timeout_ns;
+    int64_t command_timeout_ns; /* where a command may hold a rank for longer than a step */
     struct rank_wrapper wrapper;
 };
 
@@ -73,11 +74,6 @@ struct engine_listener {
     void (*on_output)(void *context, const struct engine_output *output);
     /* A step's outputs have all been delivered: the moment to flush streams. */
     void (*on_step_done)(void *context);
-    /* Running ranks have failed and been sent SIGKILL. Their rings can still be read, and commands
-     * that they had not taken are lost. This and the next may be NULL. */
-    void (*on_failure)(void *context, const struct engine_failure *failure);
-    /* New ranks have taken their place. */
-    void (*on_restart)(void *context);
 };
 
 struct engine_rank {
@@ -85,6 +81,14 @@ struct engine_rank {
     char host[68];
     char device[16];       /* "cpu" or "cuda" */
     char device_name[112]; /* for people */
+};
+
+struct engine_limits {
+    int32_t max_num_seqs;
+    int32_t max_num_batched_tokens;
+    int32_t block_size;
+    int32_t block_count;
+    int32_t queue_depth;
 };
 
 struct engine_status {
@@ -147,7 +151,25 @@ MUST_CHECK bool engine_broadcast(struct engine *engine, const void *command, siz
                                  struct error *error);
 
 typedef void engine_reply_handler(void *context, int32_t rank, const void *reply, size_t bytes);
-void engine_on_reply(struct engine *engine, engine_reply_handler *handler, void *context);
+
+/* The profiler's view of the engine. Each call may broadcast. */
+struct plan;
+struct engine_observer {
+    void *context;
+    /* Each generation of the ranks, before the listener hears of the first. */
+    void (*on_ready)(void *context);
+    void (*on_planned)(void *context, const struct plan *plan, int64_t since_ns);
+    /* Before the step's outputs are delivered. */
+    void (*on_taken)(void *context, int64_t step);
+    engine_reply_handler *on_reply;
+    /* Running ranks have failed and been sent SIGKILL. Their rings can still be read, and commands
+     * that they had not taken are lost. */
+    void (*on_failure)(void *context, const struct engine_failure *failure);
+};
+void engine_observe(struct engine *engine, const struct engine_observer *observer);
+
+/* Once the engine has been ready. */
+struct engine_limits engine_limits(const struct engine *engine);
 
 /* The front's own events: planning and output processing, step by step. */
 struct trace_ring *engine_trace(struct engine *engine);

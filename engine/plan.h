@@ -59,12 +59,17 @@ struct plan {
     int32_t block_count;
     int32_t word_count;
     int32_t word_capacity;
+    int32_t blocks_in_use; /* of the whole pool */
     /* In bytes from the start of the plan. */
     int64_t tokens_at, chunks_at, samples_at, loads_at, blocks_at, words_at, end_at;
 };
 
 /* An empty plan's header; `end_at` is the size of the memory that the plan needs. */
 struct plan plan_empty(const struct plan_limits *limits);
+
+static inline bool plan_has_prefill(const struct plan *plan) {
+    return plan->decode_count < plan->chunk_count;
+}
 
 /* A row's token is an id, or this: the last token that the slot drew. */
 ANY_DEVICE static inline int32_t plan_token_of_slot(int32_t slot) {

@@ -40,6 +40,21 @@ struct logit_bias {
     float bias;
 };
 
+/* A sequence's part in a step that has ended. */
+struct served_chunk {
+    int32_t row_count;
+    int32_t cached_tokens;
+    bool is_decode;
+    bool draws;
+};
+
+/* Follows one sequence until it finishes or is cancelled. It hears of a chunk before the outputs.
+ */
+struct sequence_observer {
+    void (*on_chunk)(struct sequence_observer *observer, const struct served_chunk *chunk);
+    void (*on_preempted)(struct sequence_observer *observer);
+};
+
 /* The engine copies all of it. */
 struct engine_request {
     const int32_t *prompt;
@@ -50,7 +65,8 @@ struct engine_request {
     int32_t bias_count;
     const int32_t *stop_tokens; /* end-of-sequence ids included, unless they are to be ignored */
     int32_t stop_token_count;
-    void *owner; /* comes back with every output */
+    void *owner;                        /* comes back with every output */
+    struct sequence_observer *observer; /* or NULL */
 };
 
 struct token_logprob {

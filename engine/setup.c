@@ -77,6 +77,7 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
         .kv_cache_bytes = options->kv_cache_bytes,
         .timeout_ns = or_else(options->step_timeout_ns, DEFAULT_TIMEOUT_S * NS_PER_S),
     };
+    setup->command_timeout_ns = max_i64(options->command_timeout_ns, setup->timeout_ns);
     snprintf(setup->cpu_isa, sizeof setup->cpu_isa, "%s",
              options->cpu_isa ? options->cpu_isa : "auto");
     if (rank_count > MAX_RANKS || setup->queue_depth > MAX_QUEUE_DEPTH) {

@@ -2,6 +2,7 @@
 
 #include "engine/base/buffer.h"
 #include "engine/base/log.h"
+#include "server/flag_config.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -122,18 +123,20 @@ static bool read_integer(const struct flag *flag, const char *text, void *value,
     return true;
 }
 
-static bool read_value(const struct slot *slot, const char *text, struct error *error) {
-    switch (slot->flag->type) {
+bool flag_set(const struct flag *flag, const char *text, void *value, struct error *error) {
+    switch (flag->type) {
     case FLAG_TEXT:
-        return read_text(slot->flag, text, slot->value, error);
+        return read_text(flag, text, value, error);
     case FLAG_WORDS:
-        return read_word(slot->flag, text, slot->value, error);
+        return read_word(flag, text, value, error);
     case FLAG_SWITCH:
-        return read_switch(text, slot->value, error);
+        return read_switch(text, value, error);
+    case FLAG_CONFIG:
+        return flag_config_add(NULL, 0, text, error);
     case FLAG_DOUBLE:
-        return read_double(slot->flag, text, slot->value, error);
+        return read_double(flag, text, value, error);
     default:
-        return read_integer(slot->flag, text, slot->value, error);
+        return read_integer(flag, text, value, error);
     }
 }
 
@@ -175,10 +178,26 @@ static const char *take_value(struct parser *parser) {
 
 static bool give(struct slot *slot, const char *text, struct error *error) {
     slot->given = true;
-    return read_value(slot, text, error) || FAIL_CONTEXT(error, "--%s", slot->flag->name);
+    return flag_set(slot->flag, text, slot->value, error) ||
+           FAIL_CONTEXT(error, "--%s", slot->flag->name);
+}
+
+/* `--config.key=value` or `--config.key value`. */
+static bool read_dotted(struct parser *parser, const char *word, struct error *error) {
+    const char *key = strchr(word, '.') + 1;
+    size_t length = strcspn(key, "=");
+    const char *text = key[length] ? key + length + 1 : take_value(parser);
+    return text ? flag_config_add(key, length, text, error) || FAIL_CONTEXT(error, "%s", word)
+                : FAIL(error, "%s needs a value", word);
 }
 
 static bool read_flag(struct parser *parser, const char *word, struct error *error) {
+    size_t stem = strcspn(word, ".=");
+    struct slot *config = word[stem] == '.' ? find_slot(parser, word, stem, "--") : NULL;
+    if (config && config->flag->type == FLAG_CONFIG) {
+        config->given = true;
+        return read_dotted(parser, word, error);
+    }
     size_t length = strcspn(word, "=");
     struct slot *slot = find_slot(parser, word, length, "--");
     if (!slot) {
@@ -225,11 +244,31 @@ static bool read_fallback(const struct slot *slot, struct error *error) {
     for (size_t i = 0; i < COUNT_OF(variables) && variables[i]; i++) {
         const char *text = getenv(variables[i]);
         if (text && *text) {
-            return read_value(slot, text, error) || FAIL_CONTEXT(error, "%s", variables[i]);
+            return flag_set(slot->flag, text, slot->value, error) ||
+                   FAIL_CONTEXT(error, "%s", variables[i]);
         }
     }
-    return !flag->default_text || read_value(slot, flag->default_text, error) ||
+    return !flag->default_text || flag_set(slot->flag, flag->default_text, slot->value, error) ||
            FAIL_CONTEXT(error, "the default of --%s", flag->name);
+}
+
+/* A config's members go to the flags that the command line left out. */
+static bool apply_config(const struct parser *parser, struct error *error) {
+    const cJSON *member;
+    cJSON_ArrayForEach (member, flag_config()) {
+        const struct slot *slot = parser->slots;
+        const struct slot *end = slot + parser->slot_count;
+        while (slot < end && !flag_has_key(slot->flag, member->string)) {
+            slot++;
+        }
+        if (slot == end) {
+            log_warning("--profiler-config: %s has no effect here", member->string);
+        } else if (!slot->given && !cJSON_IsNull(member) &&
+                   !flag_set_json(slot->flag, member, slot->value, error)) {
+            return FAIL_CONTEXT(error, "--profiler-config: %s", member->string);
+        }
+    }
+    return true;
 }
 
 bool flags_parse(const struct flag_command *command, int argc, char **argv, void *values,
@@ -255,7 +294,7 @@ bool flags_parse(const struct flag_command *command, int argc, char **argv, void
             return false;
         }
     }
-    return true;
+    return apply_config(&parser, error);
 }
 
 /* --- Help */
@@ -294,6 +333,9 @@ static void print_flag(const struct flag *flag) {
     }
     for (size_t i = 0; i < COUNT_OF(flag->variables) && flag->variables[i]; i++) {
         buffer_printf(&help, " Also reads %s.", flag->variables[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(flag->keys) && flag->keys[i]; i++) {
+        buffer_printf(&help, " Key: %s.", flag->keys[i]);
     }
     print_paragraph(buffer_text(&help), HELP_INDENT);
     buffer_free(&help);

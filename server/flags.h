@@ -23,6 +23,7 @@ enum flag_type {
     FLAG_INT64,  /* int64_t */
     FLAG_SIZE32, /* int32_t; also 4k (4,000), 8K (8,192), 1.5m, 2G and so on */
     FLAG_SIZE64, /* int64_t; the same */
+    FLAG_CONFIG, /* no value: a JSON object, or `--flag.key value`, that sets flags by their keys */
     FLAG_DOUBLE  /* double; `inf` only where it is the row's maximum */
 };
 
@@ -41,6 +42,7 @@ struct flag {
     double maximum;           /* 0: as much as the type holds */
     const char *choices;      /* of a text: "auto|cpu|cuda" */
     const char *variables[2]; /* read after RANKSCOPE_<FLAG> */
+    const char *keys[2];      /* its names in JSON; see flag_config.h */
     const char *value_name;   /* in the help: "FILE" */
     const char *help;
 };
@@ -63,6 +65,10 @@ struct flag_command {
 /* Fills `values` from the words after `argv[0]`. An error names the flag or the variable. */
 MUST_CHECK bool flags_parse(const struct flag_command *command, int argc, char **argv, void *values,
                             struct error *error);
+
+/* Reads one flag's value, or one more word of it, from text that outlives it. */
+MUST_CHECK bool flag_set(const struct flag *flag, const char *text, void *value,
+                         struct error *error);
 
 /* As flags_parse, for a command's entry point: prints the help for `--help` or `-h`, and logs an
  * error. False means that the command is over, and should return `*exit_status`. */

@@ -139,15 +139,6 @@ static const struct flag scheduler_flags[] = {
     {0},
 };
 
-static const struct flag profiler_flags[] = {
-    {"profile-dir", SERVE(profiler.directory), .default_text = "./profiles", .value_name = "FOLDER",
-     .variables = {"VLLM_TORCH_PROFILER_DIR", "SGLANG_TORCH_PROFILER_DIR"},
-     .help = "Where profiles are written."},
-    {"instance-id", SERVE(profiler.instance_id), .value_name = "NAME",
-     .help = "This server's name in its trace files' names, instead of its launch time in ns."},
-    {0},
-};
-
 static const struct flag generate_flags[] = {
     {"prompts", GENERATE(prompts_path), .value_name = "FILE",
      .help = "A JSON list, JSON Lines or plain lines. In JSON a prompt is a string, a list of "
@@ -182,7 +173,9 @@ static const struct flag_command serve_command = {
             {"Requests", request_flags, SERVE(model)},
             {"Ranks", rank_flags, SERVE(model)},
             {"Scheduler", scheduler_flags, SERVE(model)},
-            {"Profiler", profiler_flags, 0},
+            {"Profiler", profiler_flags, SERVE(profiler)},
+            {"Each profile (the keys are also fields of /start_profile)", profile_flags,
+             SERVE(profiler.choices)},
             {0},
         },
 };

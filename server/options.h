@@ -4,6 +4,7 @@
 #include "engine/engine.h"
 #include "profiler/control.h"
 #include "server/flags.h"
+#include "server/profile_options.h"
 
 #define OPTION_UNSET (-2) /* below the range of every numeric flag */
 
@@ -48,7 +49,7 @@ struct serve_options {
     bool disable_log_stats;
     int32_t client_timeout_s;
     double shutdown_timeout_s;
-    struct profiler_options profiler;
+    struct profiler_flags profiler;
 };
 
 struct generate_options {

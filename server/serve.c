@@ -89,8 +89,10 @@ static void on_step_done(void *context) {
 /* The port comes first, so that a taken one fails before a download. Signals are caught only after
  * the download, which they may simply kill. */
 static bool start(struct server *server, struct error *error) {
-    const struct serve_options *options = &server->options;
-    if (!http_listen(options->host, options->port, &server->listener, error) ||
+    struct serve_options *options = &server->options;
+    if (!profiler_flags_settle(&options->profiler, error) ||
+        !profiler_prepare(&options->profiler.options, &options->model.engine, error) ||
+        !http_listen(options->host, options->port, &server->listener, error) ||
         !served_model_find(&server->model, &options->model, error)) {
         return false;
     }

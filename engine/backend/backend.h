@@ -128,6 +128,10 @@ struct backend_ops {
     bool (*capture)(struct backend *backend, forward_function *forward, void *context,
                     struct error *error);
 
+    /* Does a few milliseconds of work that no step needs, and says whether there is more. May be
+     * NULL. */
+    bool (*use_idle_time)(struct backend *backend);
+
     /* A step. The plan must last until end_step. */
     void (*begin_step)(struct backend *backend, const struct plan *plan);
     void (*end_step)(struct backend *backend);

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -20,6 +21,18 @@ bool path_format(char path[PATH_MAX], struct error *error, const char *format, .
 
 bool file_exists(const char *path) {
     return access(path, F_OK) == 0;
+}
+
+bool program_find(const char *name, char path[PATH_MAX]) {
+    for (const char *folder = getenv("PATH"); folder && *folder;) {
+        int length = (int)strcspn(folder, ":");
+        snprintf(path, PATH_MAX, "%.*s/%s", length, folder, name);
+        if (access(path, X_OK) == 0) {
+            return true;
+        }
+        folder += length + (folder[length] == ':');
+    }
+    return false;
 }
 
 bool file_read(const char *path, struct buffer *contents, struct error *error) {

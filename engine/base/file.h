@@ -12,6 +12,9 @@ MUST_CHECK bool path_format(char path[PATH_MAX], struct error *error, const char
 
 bool file_exists(const char *path);
 
+/* Looks for a program on PATH. */
+MUST_CHECK bool program_find(const char *name, char path[PATH_MAX]);
+
 /* Appends the file to `contents`; fails on one that passes the buffer's maximum. */
 MUST_CHECK bool file_read(const char *path, struct buffer *contents, struct error *error);
 

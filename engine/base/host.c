@@ -2,7 +2,9 @@
 
 #include "engine/base/file.h"
 
+#include <fcntl.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -27,21 +29,35 @@ static int64_t read_limit(const char *group, const char *name) {
     return limit;
 }
 
-/* The tightest limit of our cgroup (v2) and those above it. */
-static int64_t cgroup_limit(const char *name) {
+/* The path of our cgroup (v2), from the top; empty where there is none. */
+static void find_group(char group[PATH_MAX]) {
     struct error ignored;
     struct buffer text = buffer_make(MAX_FILE_BYTES);
-    int64_t limit = read_limit("", name);
-    char *group = file_read("/proc/self/cgroup", &text, &ignored) ? strstr(text.data, "0::") : NULL;
-    if (group) {
-        group += strlen("0::");
-        for (char *end = strchr(group, '\n'); end && end > group; end = strrchr(group, '/')) {
-            *end = '\0';
-            limit = min_i64(limit, read_limit(group, name));
-        }
-    }
+    const char *row =
+        file_read("/proc/self/cgroup", &text, &ignored) ? strstr(buffer_text(&text), "0::") : NULL;
+    const char *path = row ? row + strlen("0::") : "";
+    snprintf(group, PATH_MAX, "%.*s", (int)strcspn(path, "\n"), path);
     buffer_free(&text);
+}
+
+/* The tightest limit of our cgroup and those above it. */
+static int64_t cgroup_limit(const char *name) {
+    char group[PATH_MAX];
+    find_group(group);
+    int64_t limit = INT64_MAX;
+    for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        limit = min_i64(limit, read_limit(group, name));
+    }
     return limit;
+}
+
+int host_open_cgroup_file(const char *name) {
+    char group[PATH_MAX];
+    char path[PATH_MAX];
+    find_group(group);
+    snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", group, name);
+    return open(path, O_RDONLY | O_CLOEXEC);
 }
 
 int32_t host_core_count(void) {

@@ -2,6 +2,8 @@
 
 #include "engine/trace/nvtx.h"
 
+#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -15,6 +17,7 @@ struct model {
     int32_t rank_count;
     struct weights weights;
     int64_t collective_count;
+    struct trace_site *sites;
 
     /* A row for each token of the step. */
     struct activations residual, normed, delta, qkv, attended, expanded;
@@ -54,6 +57,41 @@ static bool allocate_activations(struct model *model, const struct model_options
     return ok;
 }
 
+static int32_t matrix_rows(const struct matrix *matrix) {
+    return matrix->outputs * (matrix->activation == ACTIVATION_GATED_SILU ? 2 : 1);
+}
+
+static void note_shapes(struct model *model) {
+    const struct layer_weights *layer = model->weights.layers;
+    const struct {
+        enum trace_kind kind;
+        const struct activations *input;
+        const struct matrix *matrix;
+    } table[] = {
+        {TRACE_EMBED, &model->residual, NULL},
+        {TRACE_ATTENTION_NORM, &model->residual, NULL},
+        {TRACE_QKV_PROJECTION, &model->normed, &layer->qkv},
+        {TRACE_STORE_KV, &model->qkv, NULL},
+        {TRACE_ATTENTION, &model->qkv, NULL},
+        {TRACE_OUTPUT_PROJECTION, &model->attended, &layer->attention_output},
+        {TRACE_MLP_NORM, &model->residual, NULL},
+        {TRACE_UP_PROJECTION, &model->normed, &layer->up},
+        {TRACE_DOWN_PROJECTION, &model->expanded, &layer->down},
+        {TRACE_FINAL_NORM, &model->residual, NULL},
+        {TRACE_HEAD, &model->selected, &model->weights.head},
+        {TRACE_SAMPLE, &model->logits, NULL},
+    };
+    for (size_t row = 0; row < COUNT_OF(table); row++) {
+        bool is_float = table[row].input->precision == PRECISION_FLOAT;
+        model->sites[table[row].kind] = (struct trace_site){
+            .width = table[row].input->width,
+            .weight_rows = table[row].matrix ? matrix_rows(table[row].matrix) : 0,
+            .input_bytes = is_float ? (int32_t)sizeof(float) : model->backend->activation_bytes,
+            .weight_bytes = lround(model->backend->weight_bytes),
+        };
+    }
+}
+
 struct model *model_load(const struct model_options *options, struct backend *backend,
                          struct error *error) {
     struct model *model = calloc(1, sizeof *model);
@@ -70,6 +108,8 @@ struct model *model_load(const struct model_options *options, struct backend *ba
         model_destroy(model);
         return NULL;
     }
+    model->sites = options->sites;
+    note_shapes(model);
     return model;
 }
 
@@ -91,6 +131,20 @@ struct pass {
     int64_t context_tokens; /* keys that the step's chunks read */
     int64_t attended_pairs; /* of a query and a key */
 };
+
+static enum trace_kind note_site(const struct pass *pass, enum trace_kind kind,
+                                 const char *function, int line) {
+    struct trace_site *site = &pass->model->sites[kind];
+    if (site->line == 0) {
+        snprintf(site->file, sizeof site->file, "%s", __FILE__);
+        snprintf(site->function, sizeof site->function, "%s", function);
+        site->line = line;
+    }
+    return kind;
+}
+
+/* A kind of operation, which is noted to be launched from this line. */
+#define HERE(kind) note_site(pass, kind, __func__, __LINE__)
 
 static void mark(const struct pass *pass, enum trace_kind kind, int64_t bytes, int64_t flops) {
     pass->ops->mark(pass->backend, kind, pass->layer, bytes, flops);
@@ -119,7 +173,7 @@ static int64_t weight_bytes(const struct pass *pass, int64_t weights) {
 static void embed(const struct pass *pass) {
     const struct model *model = pass->model;
     int64_t values = pass->rows * model->residual.width;
-    mark(pass, TRACE_EMBED, weight_bytes(pass, values) + bytes_of(pass, model->residual), 0);
+    mark(pass, HERE(TRACE_EMBED), weight_bytes(pass, values) + bytes_of(pass, model->residual), 0);
     pass->ops->embed(pass->backend, &model->weights.tokens, &model->weights.positions,
                      model->residual);
 }
@@ -134,8 +188,7 @@ static void add_norm(const struct pass *pass, enum trace_kind kind, const struct
 
 static void mark_linear(const struct pass *pass, enum trace_kind kind, const struct matrix *matrix,
                         int64_t activation_bytes) {
-    int64_t weights = (int64_t)matrix->outputs * matrix->inputs;
-    weights *= matrix->activation == ACTIVATION_GATED_SILU ? 2 : 1;
+    int64_t weights = (int64_t)matrix_rows(matrix) * matrix->inputs;
     mark(pass, kind, weight_bytes(pass, weights) + activation_bytes, 2 * pass->rows * weights);
 }
 
@@ -150,10 +203,10 @@ static void attend(const struct pass *pass, const struct head_norms *norms) {
     const struct backend_shape *shape = &model->shape;
     int64_t token_bytes = 2 * shape->kv_head_count * shape->head_size * KV_BYTES;
     int64_t rotated = (shape->head_count + shape->kv_head_count) * shape->head_size;
-    mark(pass, TRACE_STORE_KV, bytes_of(pass, model->qkv) + pass->rows * token_bytes,
+    mark(pass, HERE(TRACE_STORE_KV), bytes_of(pass, model->qkv) + pass->rows * token_bytes,
          model->weights.positions.matrix.weights ? 0 : 3 * pass->rows * rotated);
     pass->ops->store_kv(pass->backend, pass->layer, model->qkv, norms);
-    mark(pass, TRACE_ATTENTION,
+    mark(pass, HERE(TRACE_ATTENTION),
          pass->context_tokens * token_bytes + 2 * bytes_of(pass, model->attended),
          4 * pass->attended_pairs * model->attended.width);
     pass->ops->attention(pass->backend, pass->layer, model->qkv, model->attended);
@@ -162,7 +215,7 @@ static void attend(const struct pass *pass, const struct head_norms *norms) {
 static void all_reduce(const struct pass *pass, struct activations values) {
     if (pass->model->rank_count > 1) {
         push_range(pass, NVTX_ALL_REDUCE, pass->model->collective_count);
-        mark(pass, TRACE_ALL_REDUCE,
+        mark(pass, HERE(TRACE_ALL_REDUCE),
              trace_pair(pass->rows * values.width, pass->backend->activation_bytes),
              pass->model->collective_count++);
         pass->ops->all_reduce(pass->backend, values, pass->rows);
@@ -176,7 +229,7 @@ static struct activations all_gather(const struct pass *pass, struct activations
     }
     struct activations gathered = {pass->model->gathered.data, values.width, values.precision};
     push_range(pass, NVTX_ALL_GATHER, pass->model->collective_count);
-    mark(pass, TRACE_ALL_GATHER, trace_pair(pass->rows * values.width, sizeof(float)),
+    mark(pass, HERE(TRACE_ALL_GATHER), trace_pair(pass->rows * values.width, sizeof(float)),
          pass->model->collective_count++);
     pass->ops->all_gather(pass->backend, values, pass->rows, gathered);
     pop_range(pass);
@@ -187,17 +240,17 @@ static struct activations all_gather(const struct pass *pass, struct activations
 
 static void run_layer(const struct pass *pass, const struct layer_weights *weights) {
     const struct model *model = pass->model;
-    add_norm(pass, TRACE_ATTENTION_NORM, &weights->attention_norm,
+    add_norm(pass, HERE(TRACE_ATTENTION_NORM), &weights->attention_norm,
              pass->layer > 0 ? &model->delta : NULL);
-    linear(pass, TRACE_QKV_PROJECTION, &weights->qkv, model->normed, model->qkv);
+    linear(pass, HERE(TRACE_QKV_PROJECTION), &weights->qkv, model->normed, model->qkv);
     attend(pass, &weights->head_norms);
-    linear(pass, TRACE_OUTPUT_PROJECTION, &weights->attention_output, model->attended,
+    linear(pass, HERE(TRACE_OUTPUT_PROJECTION), &weights->attention_output, model->attended,
            model->delta);
     all_reduce(pass, model->delta);
 
-    add_norm(pass, TRACE_MLP_NORM, &weights->mlp_norm, &model->delta);
-    linear(pass, TRACE_UP_PROJECTION, &weights->up, model->normed, model->expanded);
-    linear(pass, TRACE_DOWN_PROJECTION, &weights->down, model->expanded, model->delta);
+    add_norm(pass, HERE(TRACE_MLP_NORM), &weights->mlp_norm, &model->delta);
+    linear(pass, HERE(TRACE_UP_PROJECTION), &weights->up, model->normed, model->expanded);
+    linear(pass, HERE(TRACE_DOWN_PROJECTION), &weights->down, model->expanded, model->delta);
     all_reduce(pass, model->delta);
 }
 
@@ -206,7 +259,7 @@ static void run_head(const struct pass *pass, const struct plan *plan, int32_t f
     const struct model *model = pass->model;
     int64_t logit_count = pass->rows * model->logits.width;
     int64_t logit_bytes = logit_count * sizeof(float);
-    mark_linear(pass, TRACE_HEAD, &model->weights.head,
+    mark_linear(pass, HERE(TRACE_HEAD), &model->weights.head,
                 bytes_of(pass, model->selected) + logit_bytes);
     pass->ops->select_rows(pass->backend, model->normed, first, pass->rows, model->selected);
     pass->ops->linear(pass->backend, &model->weights.head, model->selected, pass->rows,
@@ -218,10 +271,11 @@ static void run_head(const struct pass *pass, const struct plan *plan, int32_t f
     }
     if (needs_logits) {
         struct activations logits = all_gather(pass, model->logits);
-        mark(pass, TRACE_SAMPLE, logit_bytes * model->rank_count, logit_count * model->rank_count);
+        mark(pass, HERE(TRACE_SAMPLE), logit_bytes * model->rank_count,
+             logit_count * model->rank_count);
         pass->ops->sample_logits(pass->backend, logits, first, pass->rows);
     } else {
-        mark(pass, TRACE_SAMPLE, logit_bytes, logit_count);
+        mark(pass, HERE(TRACE_SAMPLE), logit_bytes, logit_count);
         pass->ops->find_best(pass->backend, model->logits, pass->rows, model->best);
         pass->ops->sample_best(pass->backend, all_gather(pass, model->best), first, pass->rows);
     }

@@ -10,6 +10,7 @@ struct model_options {
     uint64_t seed;
     int32_t rank_count;
     int32_t max_rows;
+    struct trace_site *sites; /* [TRACE_KIND_COUNT], for the model to fill */
 };
 
 struct model;

@@ -276,7 +276,8 @@ static void watch_steps(struct generation *generation) {
         generation->waited_ns = 0;
     }
     set_tick(generation, owed > 0 ? WATCH_TICK_NS : 0);
-    int64_t timeout_ns = shared->setup.timeout_ns;
+    bool is_command = link_order(&generation->link, posted - owed)->kind == ORDER_COMMAND;
+    int64_t timeout_ns = is_command ? shared->setup.command_timeout_ns : shared->setup.timeout_ns;
     if (generation->waited_ns > timeout_ns) {
         error_set(&generation->overdue, "a step did not finish within %g s (--step-timeout)",
                   (double)timeout_ns / NS_PER_S);

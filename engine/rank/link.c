@@ -15,7 +15,7 @@
 
 enum {
     PAGE_BYTES = 4096,
-    MAX_QUEUED_COMMANDS = 2
+    MAX_QUEUED_COMMANDS = 3
 };
 
 static int64_t place(struct link *link, int64_t bytes) {

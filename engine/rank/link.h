@@ -34,6 +34,7 @@ struct link_setup {
     int32_t block_count;
     int64_t kv_cache_bytes;
     int64_t timeout_ns;
+    int64_t command_timeout_ns;
 };
 
 /* The front's queue to the ranks, which all take every order, in turn. */

@@ -6,6 +6,7 @@
 #include "engine/model/model.h"
 #include "engine/rank/link.h"
 #include "engine/trace/nvtx.h"
+#include "engine/trace/usage.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -20,6 +21,8 @@
 
 /* The front times out first, so that it finds the ranks still waiting where they were. */
 static const int64_t FRONT_HEAD_START_NS = 5 * NS_PER_S;
+static const int64_t IDLE_NS =
+    20 * NS_PER_MS; /* with no order, before the back end gets the time */
 
 struct rank {
     int32_t number;
@@ -40,7 +43,9 @@ struct rank {
     _Atomic uint32_t orders_begun;
     const struct plan *spanned; /* the step whose span is open, or NULL */
     int64_t span_start_ns;
+    struct usage_meter usage;
     bool doorbell_due;
+    bool has_idle_work;
 };
 
 static void send_message(const struct rank *rank, const struct message *message,
@@ -58,7 +63,7 @@ void rank_reply(struct rank *rank, const void *reply, size_t bytes) {
 static void tell_position(const struct rank *rank) {
     const struct trace_event *span =
         &rank->trace->events[trace_position(rank->trace) % TRACE_RING_EVENTS];
-    bool is_collective = span->kind == TRACE_ALL_REDUCE || span->kind == TRACE_ALL_GATHER;
+    bool is_collective = trace_is_collective(span->kind);
     struct message message = {
         .kind = MESSAGE_POSITION,
         .position = {rank->orders_taken, rank->orders_begun, is_collective && span->end_ns == 0}};
@@ -128,6 +133,7 @@ static bool load(struct rank *rank, struct error *error) {
         .seed = setup->seed,
         .rank_count = setup->rank_count,
         .max_rows = rank->max_rows,
+        .sites = rank->trace->notes.sites,
     };
     rank->backend = rank->device.create(&backend_options, error);
     rank->model = rank->backend ? model_load(&model_options, rank->backend, error) : NULL;
@@ -150,6 +156,7 @@ static bool get_ready(struct rank *rank, struct error *error) {
         (captures && !ops->capture(rank->backend, forward, rank->model, error))) {
         return false;
     }
+    rank->has_idle_work = ops->use_idle_time != NULL;
     struct engine_rank *description = &message.ready.description;
     description->pid = getpid();
     gethostname(description->host, sizeof description->host - 1);
@@ -184,7 +191,9 @@ static void close_step_span(struct rank *rank) {
         rank->trace, TRACE_EXECUTE, plan->step, rank->span_start_ns,
         trace_pair(plan->chunk_count - plan->decode_count, plan->row_count - plan->decode_count),
         trace_pair(plan->decode_count, plan->decode_count));
-    trace_record(rank->trace, TRACE_STEP, plan->step, rank->span_start_ns, 0, 0);
+    struct usage usage = usage_end(&rank->usage, clock_now_ns() - rank->span_start_ns);
+    trace_record(rank->trace, TRACE_STEP, plan->step, rank->span_start_ns, usage.cpu_ns,
+                 trace_pair(usage.run_queue_us, usage.throttled_us));
     nvtx_pop();
     rank->spanned = NULL;
 }
@@ -194,9 +203,11 @@ static void launch_step(struct rank *rank, const struct plan *plan) {
     close_step_span(rank);
     rank->spanned = plan;
     rank->span_start_ns = clock_now_ns();
+    usage_begin(&rank->usage);
     nvtx_push(NVTX_STEP, plan->step);
     backend->ops->begin_step(backend, plan);
-    trace_record(rank->trace, TRACE_LAUNCH, plan->step, rank->span_start_ns, 0, 0);
+    trace_record(rank->trace, TRACE_LAUNCH, plan->step, rank->span_start_ns,
+                 trace_pair(plan->row_count, plan_has_prefill(plan)), plan->blocks_in_use);
     ring_if_due(rank);
     model_forward(rank->model, plan);
     backend->ops->end_step(backend);
@@ -220,6 +231,7 @@ static bool finish_step(struct rank *rank, struct error *error) {
     if (rank->spanned == plan) {
         close_step_span(rank);
     }
+    rank->trace->finished_step = plan->step;
     if (rank->number == 0) {
         counter_add(&rank->link.shared->steps_done, 1);
         rank->doorbell_due = true;
@@ -236,6 +248,30 @@ static const struct order *next_order(const struct rank *rank) {
     const struct order *order = link_order(&rank->link, rank->orders_begun);
     uint32_t room = order->kind == ORDER_STEP ? MAX_STEPS_IN_FLIGHT : 1;
     return rank->orders_begun - rank->orders_taken < room ? order : NULL;
+}
+
+/* Idle work waits for the first order, by when every rank has loaded; it gives way to any other. */
+static void await_order(struct rank *rank) {
+    struct counter *posted = &rank->link.shared->orders_posted;
+    uint32_t next = rank->orders_begun + 1;
+    if (rank->has_idle_work && next > 1 && !counter_wait(posted, next, IDLE_NS)) {
+        while (rank->has_idle_work && !counter_reached(posted, next)) {
+            rank->has_idle_work = rank->backend->ops->use_idle_time(rank->backend);
+        }
+    }
+    counter_wait(posted, next, NO_DEADLINE);
+}
+
+/* A tool may hold one rank for long in a command. The others wait for it here, where the front
+ * allows for that, and not in the next step's first collective. */
+static void obey(struct rank *rank, const struct order *order) {
+    struct link_shared *shared = rank->link.shared;
+    ring_if_due(rank);
+    rank->hooks->command(rank->hook_context, order->body, order->command_bytes);
+    release_order(rank);
+    for (int32_t peer = 0; peer < shared->setup.rank_count; peer++) {
+        counter_wait(&shared->orders_taken[peer], rank->orders_taken, NO_DEADLINE);
+    }
 }
 
 /* While a device works, the loop watches both it and the queue: a finished step is published at
@@ -256,8 +292,7 @@ static bool run_orders(struct rank *rank, struct error *error) {
             if (busy) {
                 sched_yield();
             } else {
-                counter_wait(&rank->link.shared->orders_posted, rank->orders_begun + 1,
-                             NO_DEADLINE);
+                await_order(rank);
             }
             continue;
         }
@@ -268,9 +303,7 @@ static bool run_orders(struct rank *rank, struct error *error) {
         if (order->kind == ORDER_STEP) {
             launch_step(rank, (const struct plan *)order->body);
         } else {
-            ring_if_due(rank);
-            rank->hooks->command(rank->hook_context, order->body, order->command_bytes);
-            release_order(rank);
+            obey(rank, order);
         }
     }
 }
@@ -279,6 +312,7 @@ static void leave(struct rank *rank) {
     if (rank->hook_context) {
         rank->hooks->destroy(rank->hook_context);
     }
+    usage_close(&rank->usage);
     model_destroy(rank->model);
     if (rank->backend) {
         rank->backend->ops->destroy(rank->backend);
@@ -308,6 +342,8 @@ int rank_run(int argc, char **argv, const struct rank_hooks *hooks) {
         log_error("rank %d: %s", rank.number, failure.failure.message);
         return EXIT_FAILURE;
     }
+    nvtx_attach();
+    usage_open(&rank.usage);
     bool ok = load(&rank, &failure.failure) && get_ready(&rank, &failure.failure) &&
               run_orders(&rank, &failure.failure);
     if (!ok) {

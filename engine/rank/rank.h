@@ -11,7 +11,7 @@ struct rank_facts {
     int32_t rank;
     int32_t rank_count;
     struct engine_rank description;
-    const struct trace_ring *trace;
+    struct trace_ring *trace;
     const struct backend *backend;
     void *module; /* the back end's, for dlsym; or NULL */
 };

@@ -98,8 +98,11 @@ static void release_if_drained(struct scheduler *scheduler, struct sequence *seq
     unlist(scheduler, sequence);
     if (sequence->finished) {
         free(sequence);
-    } else {
-        wait_again(scheduler, sequence);
+        return;
+    }
+    wait_again(scheduler, sequence);
+    if (sequence->observer) {
+        sequence->observer->on_preempted(sequence->observer);
     }
 }
 
@@ -273,6 +276,7 @@ static void plan_chunk(struct scheduler *scheduler, struct sequence *sequence, s
         .sequence = sequence,
         .end = sequence->planned_length,
         .scored_count = sequence->scored_length - scored_before,
+        .row_count = rows,
         .draws = rows == wanted,
     };
     sequence->steps_in_flight++;
@@ -318,6 +322,7 @@ bool scheduler_plan(struct scheduler *scheduler, struct plan *plan) {
         }
     }
     flights[plan->chunk_count].sequence = NULL;
+    plan->blocks_in_use = scheduler_counts(scheduler).blocks_in_use;
     scheduler->planned_steps += plan->chunk_count > 0;
     return plan->chunk_count > 0;
 }
@@ -347,6 +352,12 @@ static void deliver(struct scheduler *scheduler, struct sequence *sequence,
 
 static void note_progress(struct scheduler *scheduler, const struct flight *flight) {
     struct sequence *sequence = flight->sequence;
+    if (sequence->observer && !sequence->finished) {
+        bool is_decode = flight->row_count == 1 && flight->end > sequence->prompt_length;
+        struct served_chunk chunk = {flight->row_count, sequence->cached_tokens, is_decode,
+                                     flight->draws};
+        sequence->observer->on_chunk(sequence->observer, &chunk);
+    }
     if (flight->end > sequence->reached_length) {
         sequence->reached_length = flight->end;
         sequence->failures = 0;
@@ -358,10 +369,10 @@ int32_t scheduler_apply(struct scheduler *scheduler, const struct sample *sample
     const struct sample *next = samples;
     const struct flight *flight = flights_of(scheduler, ++scheduler->applied_steps);
     for (; flight->sequence; flight++) {
+        note_progress(scheduler, flight);
         for (int32_t index = 0; index < flight->scored_count + flight->draws; index++) {
             deliver(scheduler, flight->sequence, next++, index < flight->scored_count);
         }
-        note_progress(scheduler, flight);
         flight->sequence->steps_in_flight--;
         release_if_drained(scheduler, flight->sequence);
     }

@@ -34,6 +34,7 @@ struct sequence *sequence_create(const struct engine_request *request, int32_t b
         .scored_length = sampling->prompt_logprobs == NO_LOGPROBS ? request->prompt_length : 1,
         .cached_tokens = -1,
         .owner = request->owner,
+        .observer = request->observer,
         .sampling = *sampling,
         .bias_count = request->bias_count,
         .stop_token_count = request->stop_token_count,

@@ -44,6 +44,7 @@ struct sequence {
     uint64_t prefix;        /* the cache's name for their tokens */
 
     void *owner;
+    struct sequence_observer *observer;
     struct sampling sampling;
     int32_t bias_count;
     int32_t stop_token_count;

@@ -12,6 +12,7 @@ struct flight {
     struct sequence *sequence; /* NULL after the step's last chunk */
     int32_t end;               /* the position after its last */
     int32_t scored_count;
+    int32_t row_count;
     bool draws;
 };
 

@@ -24,3 +24,14 @@ size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event 
     reader->position += count - torn;
     return count - torn;
 }
+
+bool trace_read_open(const struct trace_reader *reader, struct trace_event *event) {
+    struct trace_event span = reader->ring->events[reader->position % TRACE_RING_EVENTS];
+    atomic_thread_fence(memory_order_acquire);
+    bool is_open =
+        span.start_ns != 0 && span.end_ns == 0 && trace_position(reader->ring) == reader->position;
+    if (is_open) {
+        *event = span;
+    }
+    return is_open;
+}

@@ -10,19 +10,20 @@
 #include "engine/base/macros.h"
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 enum {
-    TRACE_RING_EVENTS = 1 << 17,
+    TRACE_RING_EVENTS = 1 << 20, /* half a minute of 30 layers at 100 steps a second: 40 MiB */
     NO_LAYER = -1
 };
 
 /* Stored by number only while a profile records. Each group's comment gives its two values. */
 enum trace_kind {
     /* A rank's host side. */
-    TRACE_STEP,
+    TRACE_STEP,    /* CPU time in ns; trace_pair(us in the run queue, us throttled) */
     TRACE_EXECUTE, /* prefill and decode, each as trace_pair(requests, tokens) */
-    TRACE_LAUNCH,
+    TRACE_LAUNCH,  /* trace_pair(rows, whether any is prefill), KV blocks in use */
     /* Device work: bytes moved, floating-point operations. */
     TRACE_EMBED,
     TRACE_ATTENTION_NORM,
@@ -36,14 +37,23 @@ enum trace_kind {
     TRACE_FINAL_NORM,
     TRACE_HEAD,
     TRACE_SAMPLE,
+    TRACE_LAYER,   /* all of a layer's */
+    TRACE_FORWARD, /* all of a step's */
     /* Collectives: trace_pair(elements that a rank puts in, bytes of one), sequence number. */
     TRACE_ALL_REDUCE,
     TRACE_ALL_GATHER,
     /* The front. */
     TRACE_SCHEDULE,       /* sequences, tokens */
+    TRACE_IN_FLIGHT,      /* a step, while it is the oldest */
     TRACE_PROCESS_OUTPUT, /* samples */
     TRACE_QUEUE,          /* running, waiting */
     TRACE_KV_CACHE,       /* blocks in use, preemptions so far */
+    /* A sequence's life. The first value is trace_pair(its lane, the parts or the tokens). */
+    TRACE_REQUEST_PART, /* both values are bytes of the next kind's record */
+    TRACE_REQUEST,
+    TRACE_PREFILL,
+    TRACE_DECODE, /* trace_pair(steps before its last, longest gap in us) */
+    TRACE_PREEMPTED,
     TRACE_KIND_COUNT
 };
 
@@ -56,14 +66,46 @@ struct trace_event {
     uint16_t kind;
 };
 
+/* Where the forward pass launches a kind of operation, and on what. */
+struct trace_site {
+    char file[32];
+    char function[32];
+    int32_t line;        /* 0 until the first launch */
+    int32_t width;       /* of a row of the input */
+    int32_t weight_rows; /* of a linear's matrix, or 0 */
+    int16_t input_bytes; /* of one value */
+    int16_t weight_bytes;
+};
+
+/* What holds for all of a rank's events. Each part is written once; what is 0 is unknown. */
+struct trace_notes {
+    int64_t peak_bytes_per_s;
+    int64_t peak_flops_per_s;
+    int64_t weights_bytes;
+    int64_t workspace_bytes;
+    int64_t kv_block_bytes;
+    struct trace_site sites[TRACE_KIND_COUNT];
+};
+
 struct trace_ring {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t written;
     /* Of all the spans that were ever closed, by kind. */
     _Atomic int64_t total_counts[TRACE_KIND_COUNT];
     _Atomic int64_t total_ns[TRACE_KIND_COUNT];
+    _Atomic int64_t finished_step; /* all of its events are in */
+    bool skips_operations;         /* nobody will read them; steps and collectives still count */
+    struct trace_notes notes;
     /* The place after the newest holds the open span, which shows where a hung writer is. */
     _Alignas(CACHE_LINE_BYTES) struct trace_event events[TRACE_RING_EVENTS];
 };
+
+static inline bool trace_is_collective(enum trace_kind kind) {
+    return kind == TRACE_ALL_REDUCE || kind == TRACE_ALL_GATHER;
+}
+
+static inline bool trace_is_device_work(enum trace_kind kind) {
+    return kind >= TRACE_EMBED && kind <= TRACE_ALL_GATHER;
+}
 
 static inline int64_t trace_pair(int32_t first, int32_t second) {
     return (int64_t)first << 32 | second;
@@ -124,3 +166,6 @@ struct trace_reader {
  * call while the writer writes. */
 size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event *events,
                   size_t capacity);
+
+/* Copies the span that is open at the reader's position, if one is. */
+bool trace_read_open(const struct trace_reader *reader, struct trace_event *event);

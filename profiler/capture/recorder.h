@@ -1,60 +1,44 @@
-/* Turns a stretch of one event ring into a trace file, on a thread of its own.
- *
- * While recording it copies the ring to a nameless spool file, as it is, so memory stays fixed. The
- * JSON is made after the end, and the file appears by rename. The traced thread only tells it where
- * in the ring to start and stop. */
+/* One recording of one ring: a thread that keeps a capture drained, and writes it after the stop.
+ * The ring's writer only says where to start and to stop, and never waits for a disk. */
 #pragma once
 
-#include "profiler/format/writer.h"
+#include "engine/base/buffer.h"
+#include "profiler/profile.h"
 
-#include <limits.h>
-
-/* Pointer-free, so that it can be sent to the ranks. */
-struct recording {
-    char directory[PATH_MAX]; /* exists; takes the temporary files */
-    char path[PATH_MAX];
-    struct trace_base base;
-    int64_t first_step;
-    int64_t last_step; /* a rank's recording ends by itself after this step, */
-    int64_t max_bytes; /* or before the one that might take its JSON past this */
-};
-
-/* A recording passes through these in order. */
+/* A recording passes through these in order; only the second may be skipped. */
 enum recorder_phase {
     RECORDER_IDLE,
     RECORDER_STARTED,
-    RECORDER_ENDED,
+    RECORDER_OVER_BUDGET, /* it keeps nothing more, and waits to be stopped */
     RECORDER_WRITTEN
 };
 
-struct recorder_report {
+/* Pointer-free. */
+struct recorder_status {
     enum recorder_phase phase;
-    int64_t last_step; /* from RECORDER_ENDED on */
-    bool over_budget;
-    int64_t events; /* the rest, from RECORDER_WRITTEN on */
-    int64_t dropped;
-    int64_t file_bytes;
-    bool failed;
-    struct error error;
+    struct trace_report report;
 };
 
-/* Called on the recorder's thread, as each phase is reached. */
-typedef void recorder_listener(void *context, const struct recorder_report *report);
+/* Called as each phase is reached, on any thread. */
+struct recorder_listener {
+    void (*hear)(void *context, const struct recorder_status *status);
+    void *context;
+};
 
 struct recorder;
 
-MUST_CHECK struct recorder *recorder_create(const struct trace_ring *ring,
-                                            const struct trace_source *source,
-                                            recorder_listener *listener, void *context,
-                                            struct error *error);
+/* Records from the ring's present position. One that cannot start says so to the listener, as
+ * written and failed, and is NULL. The other calls take NULL. */
+MUST_CHECK struct recorder *recorder_start(const struct profile *profile,
+                                           const struct trace_source *source,
+                                           const struct trace_ring *ring,
+                                           struct recorder_listener listener);
 
-/* Abandons a recording that has not ended; finishes one that is being written. Takes NULL. */
+/* Whether it has yet to be stopped. */
+bool recorder_is_running(const struct recorder *recorder);
+
+/* Ends at the ring's present position, and takes the bytes of `tail`: more events, or NULL. */
+void recorder_stop(struct recorder *recorder, int64_t last_step, struct buffer *tail);
+
+/* Abandons a recording that has not been stopped; waits for one that has. */
 void recorder_destroy(struct recorder *recorder);
-
-/* For the ring's writer; neither waits. Start only once the last recording is written. A stop after
- * the end does nothing. */
-void recorder_start(struct recorder *recorder, const struct recording *recording);
-void recorder_stop(struct recorder *recorder, int64_t last_step);
-
-/* The newest report of the newest recording. */
-struct recorder_report recorder_report(struct recorder *recorder);

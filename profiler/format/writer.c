@@ -1,235 +1,226 @@
 #include "profiler/format/writer.h"
 
-#include "engine/base/json.h"
+#include "profiler/format/events.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <zlib.h>
 
 enum {
-    FLUSH_BYTES = 256 * 1024,
-    STREAM = 1
+    SPAN_BYTES = 240,
+    LONG_SPAN_BYTES = 400,
+    REQUEST_BYTES = 1400,
+    STACK_BYTES = 96,
+    MODULE_BYTES = 72,
+    SHAPE_BYTES = 112
 };
-
-struct trace_writer {
-    gzFile file;
-    int write_errno; /* of the first failure, or 0 */
-    struct buffer text;
-    struct trace_source source;
-    struct trace_base base;
-};
-
-struct event_format {
-    const char *name;
-    void (*write)(struct trace_writer *writer, const struct trace_event *event,
-                  const struct event_format *format);
-    const char *value_names[2];
-};
-
-static void append_microseconds(struct buffer *text, const char *key, int64_t ns) {
-    ns = max_i64(ns, 0);
-    buffer_printf(text, ",\"%s\":%" PRId64 ".%03d", key, ns / NS_PER_US, (int)(ns % NS_PER_US));
-}
-
-/* A span up to the inside of its args. The device is a process of its own, numbered as the rank. */
-static void begin_span(struct trace_writer *writer, const struct trace_event *event,
-                       const char *category, const char *name, bool on_device) {
-    int32_t pid = writer->source.description.pid;
-    buffer_printf(&writer->text,
-                  ",\n{\"ph\":\"X\",\"cat\":\"%s\",\"name\":\"%s\",\"pid\":%d,\"tid\":%d", category,
-                  name, on_device ? writer->source.rank : pid, on_device ? STREAM : pid);
-    append_microseconds(&writer->text, "ts", event->start_ns - writer->base.monotonic_ns);
-    append_microseconds(&writer->text, "dur", event->end_ns - event->start_ns);
-    buffer_printf(&writer->text, ",\"args\":{\"step\":%" PRIu32, event->step);
-    if (on_device) {
-        buffer_printf(&writer->text,
-                      ",\"device\":%d,\"stream\":%d,\"correlation\":%" PRIu32 ",\"layer\":%d",
-                      writer->source.rank, STREAM, event->step, event->layer);
-    }
-}
-
-static void end_with_values(struct trace_writer *writer, const struct trace_event *event,
-                            const struct event_format *format) {
-    for (size_t index = 0; index < COUNT_OF(event->values) && format->value_names[index]; index++) {
-        buffer_printf(&writer->text, ",\"%s\":%" PRId64, format->value_names[index],
-                      event->values[index]);
-    }
-    buffer_append_text(&writer->text, "}}");
-}
-
-static void write_step(struct trace_writer *writer, const struct trace_event *event,
-                       const struct event_format *format) {
-    char name[32];
-    snprintf(name, sizeof name, "%s#%" PRIu32, format->name, event->step);
-    begin_span(writer, event, "user_annotation", name, false);
-    end_with_values(writer, event, format);
-}
-
-static void write_execute(struct trace_writer *writer, const struct trace_event *event,
-                          const struct event_format *format) {
-    char name[96];
-    snprintf(name, sizeof name, "%s_context_%d(%d)_generation_%d(%d)", format->name,
-             trace_pair_first(event->values[0]), trace_pair_second(event->values[0]),
-             trace_pair_first(event->values[1]), trace_pair_second(event->values[1]));
-    begin_span(writer, event, "user_annotation", name, false);
-    end_with_values(writer, event, format);
-}
-
-/* The one host event that a step's device work is correlated with. */
-static void write_launch(struct trace_writer *writer, const struct trace_event *event,
-                         const struct event_format *format) {
-    begin_span(writer, event, "cpu_op", format->name, false);
-    buffer_printf(&writer->text, ",\"correlation\":%" PRIu32 "}}", event->step);
-}
-
-static void write_host(struct trace_writer *writer, const struct trace_event *event,
-                       const struct event_format *format) {
-    begin_span(writer, event, "cpu_op", format->name, false);
-    end_with_values(writer, event, format);
-}
-
-static void write_kernel(struct trace_writer *writer, const struct trace_event *event,
-                         const struct event_format *format) {
-    begin_span(writer, event, "kernel", format->name, true);
-    end_with_values(writer, event, format);
-}
-
-static void write_collective(struct trace_writer *writer, const struct trace_event *event,
-                             const struct event_format *format) {
-    bool gathers = event->kind == TRACE_ALL_GATHER;
-    int64_t ranks = writer->source.rank_count;
-    int64_t elements = trace_pair_first(event->values[0]);
-    int32_t element_bytes = trace_pair_second(event->values[0]);
-    begin_span(writer, event, "kernel", format->name, true);
-    buffer_printf(
-        &writer->text,
-        ",\"bytes\":%" PRId64 ",\"flops\":%" PRId64
-        ",\"Collective name\":\"%s\",\"In msg nelems\":%" PRId64 ",\"Out msg nelems\":%" PRId64
-        ",\"Group size\":%" PRId64 ",\"dtype\":\"%s\",\"Seq\":%" PRId64 "}}",
-        ranks * elements * element_bytes, gathers ? 0 : (ranks - 1) * elements,
-        gathers ? "allgather" : "allreduce", elements, gathers ? ranks * elements : elements, ranks,
-        element_bytes == sizeof(float) ? "Float" : "BFloat16", event->values[1]);
-}
-
-static void write_counter(struct trace_writer *writer, const struct trace_event *event,
-                          const struct event_format *format) {
-    buffer_printf(&writer->text, ",\n{\"ph\":\"C\",\"name\":\"%s\",\"pid\":%d,\"tid\":0",
-                  format->name, writer->source.description.pid);
-    append_microseconds(&writer->text, "ts", event->start_ns - writer->base.monotonic_ns);
-    buffer_printf(&writer->text, ",\"args\":{\"%s\":%" PRId64 ",\"%s\":%" PRId64 "}}",
-                  format->value_names[0], event->values[0], format->value_names[1],
-                  event->values[1]);
-}
 
 static const struct event_format FORMATS[TRACE_KIND_COUNT] = {
-    [TRACE_STEP] = {"ProfilerStep", write_step, {NULL}},
-    [TRACE_EXECUTE] = {"execute", write_execute, {NULL}},
-    [TRACE_LAUNCH] = {"launch_step", write_launch, {NULL}},
-    [TRACE_EMBED] = {"embed", write_kernel, {"bytes", "flops"}},
-    [TRACE_ATTENTION_NORM] = {"attention_norm", write_kernel, {"bytes", "flops"}},
-    [TRACE_QKV_PROJECTION] = {"qkv_proj", write_kernel, {"bytes", "flops"}},
-    [TRACE_STORE_KV] = {"store_kv", write_kernel, {"bytes", "flops"}},
-    [TRACE_ATTENTION] = {"attention", write_kernel, {"bytes", "flops"}},
-    [TRACE_OUTPUT_PROJECTION] = {"o_proj", write_kernel, {"bytes", "flops"}},
-    [TRACE_MLP_NORM] = {"mlp_norm", write_kernel, {"bytes", "flops"}},
-    [TRACE_UP_PROJECTION] = {"up_proj", write_kernel, {"bytes", "flops"}},
-    [TRACE_DOWN_PROJECTION] = {"down_proj", write_kernel, {"bytes", "flops"}},
-    [TRACE_FINAL_NORM] = {"final_norm", write_kernel, {"bytes", "flops"}},
-    [TRACE_HEAD] = {"lm_head", write_kernel, {"bytes", "flops"}},
-    [TRACE_SAMPLE] = {"sample", write_kernel, {"bytes", "flops"}},
-    [TRACE_ALL_REDUCE] = {"all_reduce", write_collective, {NULL}},
-    [TRACE_ALL_GATHER] = {"all_gather", write_collective, {NULL}},
-    [TRACE_SCHEDULE] = {"schedule", write_host, {"sequences", "tokens"}},
-    [TRACE_PROCESS_OUTPUT] = {"process_output", write_host, {"samples"}},
-    [TRACE_QUEUE] = {"sequences", write_counter, {"running", "waiting"}},
-    [TRACE_KV_CACHE] = {"kv_cache", write_counter, {"blocks_in_use", "preemptions"}},
+    [TRACE_STEP] = {"ProfilerStep", write_step, SPAN_BYTES},
+    [TRACE_EXECUTE] = {"execute", write_execute, SPAN_BYTES},
+    [TRACE_LAUNCH] = {"launch_step", write_launch, LONG_SPAN_BYTES},
+    [TRACE_EMBED] = {"embed", write_kernel, SPAN_BYTES, {"model.embed_tokens"}},
+    [TRACE_ATTENTION_NORM] = {"attention_norm", write_kernel, SPAN_BYTES, {"input_layernorm"}},
+    [TRACE_QKV_PROJECTION] = {"qkv_proj", write_kernel, SPAN_BYTES, {"self_attn.qkv_proj"}},
+    [TRACE_STORE_KV] = {"store_kv", write_kernel, SPAN_BYTES, {"self_attn"}},
+    [TRACE_ATTENTION] = {"attention", write_kernel, SPAN_BYTES, {"self_attn"}},
+    [TRACE_OUTPUT_PROJECTION] = {"o_proj", write_kernel, SPAN_BYTES, {"self_attn.o_proj"}},
+    [TRACE_MLP_NORM] = {"mlp_norm", write_kernel, SPAN_BYTES, {"post_attention_layernorm"}},
+    [TRACE_UP_PROJECTION] = {"up_proj", write_kernel, SPAN_BYTES, {"mlp.up_proj"}},
+    [TRACE_DOWN_PROJECTION] = {"down_proj", write_kernel, SPAN_BYTES, {"mlp.down_proj"}},
+    [TRACE_FINAL_NORM] = {"final_norm", write_kernel, SPAN_BYTES, {"model.norm"}},
+    [TRACE_HEAD] = {"lm_head", write_kernel, SPAN_BYTES, {"lm_head"}},
+    [TRACE_SAMPLE] = {"sample", write_kernel, SPAN_BYTES, {"sampler"}},
+    [TRACE_LAYER] = {"layer", write_kernel, SPAN_BYTES},
+    [TRACE_FORWARD] = {"forward", write_kernel, SPAN_BYTES},
+    [TRACE_ALL_REDUCE] = {"all_reduce", write_collective, LONG_SPAN_BYTES},
+    [TRACE_ALL_GATHER] = {"all_gather", write_collective, LONG_SPAN_BYTES, {"sampler"}},
+    [TRACE_SCHEDULE] = {"schedule", write_host, SPAN_BYTES, {"sequences", "tokens"}},
+    [TRACE_IN_FLIGHT] = {"step", write_in_flight, SPAN_BYTES},
+    [TRACE_PROCESS_OUTPUT] = {"process_output", write_host, SPAN_BYTES, {"samples"}},
+    [TRACE_QUEUE] = {"sequences", write_counter, SPAN_BYTES, {"running", "waiting"}},
+    [TRACE_KV_CACHE] = {"kv_cache", write_counter, SPAN_BYTES, {"blocks_in_use", "preemptions"}},
+    [TRACE_REQUEST_PART] = {"", write_request_part, 0},
+    [TRACE_REQUEST] = {"request", write_request, REQUEST_BYTES},
+    [TRACE_PREFILL] = {"prefill", write_prefill, SPAN_BYTES},
+    [TRACE_DECODE] = {"decode", write_decode, SPAN_BYTES},
+    [TRACE_PREEMPTED] = {"preempted", write_preempted, SPAN_BYTES},
 };
 
-static void flush(struct trace_writer *writer) {
-    struct buffer *text = &writer->text;
-    if (writer->write_errno == 0 &&
-        (text->failed || gzwrite(writer->file, text->data, text->length) == 0)) {
-        writer->write_errno = text->failed ? ENOMEM : errno;
-    }
-    buffer_clear(text);
+const char *trace_kind_name(enum trace_kind kind) {
+    return FORMATS[kind].name;
 }
 
-static void name_lane(struct buffer *text, int32_t pid, int32_t tid, const char *process,
-                      const char *thread) {
-    buffer_printf(text,
-                  "\n{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%d,\"tid\":0,\"ts\":0,"
-                  "\"args\":{\"name\":\"%s\"}},"
-                  "\n{\"ph\":\"M\",\"name\":\"thread_name\",\"pid\":%d,\"tid\":%d,\"ts\":0,"
-                  "\"args\":{\"name\":\"%s\"}}",
-                  pid, process, pid, tid, thread);
+int32_t trace_event_max_bytes(enum trace_kind kind, const struct profile_settings *settings) {
+    int32_t options = settings->with_stack * STACK_BYTES + settings->with_modules * MODULE_BYTES +
+                      settings->record_shapes * SHAPE_BYTES;
+    return FORMATS[kind].max_bytes + (trace_is_device_work(kind) ? options : 0);
 }
 
-static void write_header(struct trace_writer *writer) {
-    struct buffer *text = &writer->text;
-    const struct trace_source *source = &writer->source;
-    const struct engine_rank *description = &source->description;
-    buffer_append_text(text, "{\"schemaVersion\": 1, ");
-    if (source->rank != FRONT) {
-        /* HolisticTraceAnalysis finds the rank by a pattern that needs the space. */
-        buffer_printf(
-            text,
-            "\"distributedInfo\": {\"backend\": \"shm\", \"rank\": %d, \"world_size\": %d}, "
-            "\"deviceProperties\": [{\"id\": %d, \"name\": ",
-            source->rank, source->rank_count, source->rank);
-        json_append_text(text, description->device_name);
-        buffer_append_text(text, "}], ");
+/* --- What every event is made of */
+
+static void put_start(struct trace_writer *writer, int64_t time_ns) {
+    put_text(&writer->output, ",\"ts\":");
+    put_time(&writer->output, time_ns - writer->profile->base.monotonic_ns);
+}
+
+void place_span(struct trace_writer *writer, int32_t pid, int32_t tid, int64_t start_ns,
+                int64_t end_ns) {
+    struct output *output = &writer->output;
+    start_ns = max_i64(start_ns, writer->profile->base.monotonic_ns);
+    put_field(output, "\",\"pid\":", pid);
+    put_field(output, ",\"tid\":", tid);
+    put_start(writer, start_ns);
+    put_text(output, ",\"dur\":");
+    put_time(output, end_ns - start_ns);
+    put_text(output, ",\"args\":{");
+}
+
+void place_host_span(struct trace_writer *writer, const struct trace_event *event) {
+    int32_t pid = writer->source->description.pid;
+    place_span(writer, pid, pid, event->start_ns, event->end_ns);
+    put_field(&writer->output, "\"step\":", event->step);
+}
+
+void begin_counter(struct trace_writer *writer, const char *name, int64_t time_ns) {
+    put_text(&writer->output, ",\n{\"ph\":\"C\",\"name\":\"");
+    put_text(&writer->output, name);
+    put_field(&writer->output, "\",\"tid\":0,\"pid\":", writer->source->description.pid);
+    put_start(writer, time_ns);
+    put_text(&writer->output, ",\"args\":{");
+}
+
+void end_span(struct trace_writer *writer) {
+    if (writer->span_is_open) {
+        put_text(&writer->output, ",\"open\":true");
     }
-    buffer_printf(text,
-                  "\"displayTimeUnit\": \"ms\", \"baseTimeNanoseconds\": %" PRId64
-                  ", \"traceEvents\": [",
-                  writer->base.wall_ns);
+    put_text(&writer->output, "}}");
+    writer->event_count++;
+}
+
+/* --- The document */
+
+static void put_device(struct trace_writer *writer) {
+    struct output *output = &writer->output;
+    const struct trace_source *source = writer->source;
+    bool is_cpu = strcmp(source->description.device, "cpu") == 0;
+    /* HolisticTraceAnalysis finds the rank by a pattern that needs the space. */
+    put_format(output,
+               "\"distributedInfo\": {\"backend\": \"%s\", \"rank\": %d, \"world_size\": %d},\n"
+               " \"deviceProperties\": [{\"id\": %d, \"type\": \"%s\", \"name\": ",
+               is_cpu ? "shm" : "nccl", source->rank, source->rank_count, source->rank,
+               source->description.device);
+    put_string(output, source->description.device_name);
+    const struct trace_notes *notes = writer->notes;
+    if (notes->peak_bytes_per_s > 0) {
+        put_field(output, ", \"peakBytesPerSecond\": ", notes->peak_bytes_per_s);
+    }
+    if (notes->peak_flops_per_s > 0) {
+        put_field(output, ", \"peakFlopsPerSecond\": ", notes->peak_flops_per_s);
+    }
+    put_text(output, "}],\n ");
+}
+
+static void put_origin(struct trace_writer *writer) {
+    struct output *output = &writer->output;
+    const struct trace_source *source = writer->source;
+    put_format(output,
+               "\"rankscope\": {\"role\": \"%s\", \"profile_id\": \"%s\", \"detail\": \"%s\", "
+               "\"host\": ",
+               source->rank == FRONT ? "front" : "rank", writer->profile->id,
+               detail_name(writer->profile->settings.detail));
+    put_string(output, source->description.host);
     if (source->rank == FRONT) {
-        name_lane(text, description->pid, description->pid, "front", "event loop");
-        return;
+        put_field(output, ", \"world_size\": ", source->rank_count);
+        put_field(output, ", \"max_num_seqs\": ", source->limits.max_num_seqs);
+        put_field(output, ", \"max_num_batched_tokens\": ", source->limits.max_num_batched_tokens);
+        put_field(output, ", \"block_size\": ", source->limits.block_size);
+        put_field(output, ", \"block_count\": ", source->limits.block_count);
+        put_field(output, ", \"queue_depth\": ", source->limits.queue_depth);
     }
-    char process[64];
-    snprintf(process, sizeof process, "rank %d host", source->rank);
-    name_lane(text, description->pid, description->pid, process, "step loop");
-    buffer_append_text(text, ",");
-    snprintf(process, sizeof process, "rank %d device (%s)", source->rank, description->device);
-    name_lane(text, source->rank, STREAM, process, "stream 1");
+    put_text(output, "},\n ");
 }
 
-struct trace_writer *trace_writer_open(int descriptor, const struct trace_source *source,
-                                       struct trace_base base, struct error *error) {
+static void put_name(struct output *output, const char *what, int32_t pid, int32_t tid,
+                     const char *name) {
+    put_format(output,
+               "\n{\"ph\":\"M\",\"name\":\"%s_name\",\"pid\":%d,\"tid\":%d,\"ts\":0,"
+               "\"args\":{\"name\":\"%s\"}},",
+               what, pid, tid, name);
+}
+
+static void put_lane_names(struct output *output, const struct trace_source *source) {
+    int32_t pid = source->description.pid;
+    if (source->rank == FRONT) {
+        put_name(output, "process", pid, 0, "front");
+        put_name(output, "thread", pid, pid, "event loop");
+        put_name(output, "thread", pid, 0, "steps in flight");
+        put_name(output, "process", REQUESTS_PID, 0, "requests");
+    } else {
+        char name[64];
+        snprintf(name, sizeof name, "rank %d host", source->rank);
+        put_name(output, "process", pid, 0, name);
+        put_name(output, "thread", pid, pid, "step loop");
+        snprintf(name, sizeof name, "rank %d device (%s)", source->rank,
+                 source->description.device);
+        put_name(output, "process", source->rank, 0, name);
+        put_name(output, "thread", source->rank, DEVICE_STREAM, "stream 1");
+    }
+    output->end--; /* each event brings its own comma */
+}
+
+struct trace_writer *trace_writer_open(const struct profile *profile,
+                                       const struct trace_source *source,
+                                       const struct trace_notes *notes, struct error *error) {
     struct trace_writer *writer = calloc(1, sizeof *writer);
-    /* The fastest level: events are so alike that it already shrinks them tenfold. */
-    gzFile file = writer ? gzdopen(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "wb1") : NULL;
-    if (!file) {
-        error_set_errno(error, "cannot start gzip");
+    if (!writer) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    writer->profile = profile;
+    writer->source = source;
+    writer->notes = notes;
+    struct output *output = &writer->output;
+    char path[PATH_MAX];
+    char partial_path[PATH_MAX];
+    profile_path(path, profile->directory, profile_trace_name(profile, source->rank).text);
+    snprintf(partial_path, sizeof partial_path, "%s/.%d.partial", profile->directory, source->rank);
+    if (!output_open(output, path, partial_path, profile->settings.gzip, error)) {
         free(writer);
         return NULL;
     }
-    gzbuffer(file, FLUSH_BYTES / 4);
-    *writer = (struct trace_writer){
-        .file = file, .text = buffer_make(2 * FLUSH_BYTES), .source = *source, .base = base};
-    write_header(writer);
+    put_text(output, "{\"schemaVersion\": 1, ");
+    if (source->rank != FRONT) {
+        put_device(writer);
+    }
+    put_origin(writer);
+    put_field(output,
+              "\"displayTimeUnit\": \"ms\", \"baseTimeNanoseconds\": ", profile->base.wall_ns);
+    put_text(output, ", \"traceEvents\": [");
+    put_lane_names(output, source);
     return writer;
 }
 
-void trace_writer_add(struct trace_writer *writer, const struct trace_event *event) {
+void trace_writer_add(struct trace_writer *writer, const struct trace_event *event,
+                      int64_t now_ns) {
     const struct event_format *format = &FORMATS[event->kind];
-    format->write(writer, event, format);
-    if (writer->text.length >= FLUSH_BYTES) {
-        flush(writer);
-    }
+    struct trace_event ended = *event;
+    writer->span_is_open = event->end_ns == 0;
+    ended.end_ns = writer->span_is_open ? now_ns : event->end_ns;
+    format->write(writer, &ended, format);
+    output_flush_if_due(&writer->output);
 }
 
-bool trace_writer_close(struct trace_writer *writer, int64_t dropped_events, struct error *error) {
-    buffer_printf(&writer->text, "\n], \"droppedEvents\": %" PRId64 "}\n", dropped_events);
-    flush(writer);
-    bool closed = gzclose(writer->file) == Z_OK;
-    errno = writer->write_errno ? writer->write_errno : errno;
-    bool ok = (closed && writer->write_errno == 0) || FAIL_ERRNO(error, "a write failed");
-    buffer_free(&writer->text);
+void trace_writer_close(struct trace_writer *writer, struct trace_report *report) {
+    put_format(&writer->output, "\n], \"droppedEvents\": %" PRId64 "}\n", report->dropped);
+    report->events = writer->event_count;
+    bool ok = output_close(&writer->output, !report->failed, &report->file_bytes, &report->error);
+    if (ok && writer->source->rank != FRONT) {
+        char path[PATH_MAX];
+        profile_path(path, writer->profile->directory,
+                     profile_table_name(writer->source->rank).text);
+        ok = table_write(&writer->table, path, &report->error);
+    }
+    report->failed = !ok;
     free(writer);
-    return ok;
 }

@@ -1,36 +1,30 @@
-/* Writes events as gzipped Chrome trace JSON, in the dialect of PyTorch's profiler. */
+/* Writes one source's events as Chrome trace JSON, in the dialect of PyTorch's profiler:
+ * docs/trace-format.md. */
 #pragma once
 
-#include "engine/engine.h"
-#include "engine/trace/trace.h"
+#include "profiler/profile.h"
 
-/* No event's JSON is longer, nor a trace's header and metadata. */
 enum {
-    TRACE_EVENT_MAX_BYTES = 400,
     TRACE_HEADER_MAX_BYTES = 2048,
-    FRONT = -1
-};
-
-/* Whose trace it is. */
-struct trace_source {
-    int32_t rank; /* or FRONT */
-    int32_t rank_count;
-    struct engine_rank description;
-};
-
-/* One moment on two clocks. Every trace of a profile counts its time from it. */
-struct trace_base {
-    int64_t wall_ns;
-    int64_t monotonic_ns;
+    REMEMBERED_STEPS = 4 /* more than can have their events mixed in a rank's ring */
 };
 
 struct trace_writer;
 
-/* The descriptor stays the caller's. */
-MUST_CHECK struct trace_writer *trace_writer_open(int descriptor, const struct trace_source *source,
-                                                  struct trace_base base, struct error *error);
-void trace_writer_add(struct trace_writer *writer, const struct trace_event *event);
+/* The three must outlive the writer. */
+MUST_CHECK struct trace_writer *trace_writer_open(const struct profile *profile,
+                                                  const struct trace_source *source,
+                                                  const struct trace_notes *notes,
+                                                  struct error *error);
 
-/* Ends the document, frees the writer, and reports the first write that failed. */
-MUST_CHECK bool trace_writer_close(struct trace_writer *writer, int64_t dropped_events,
-                                   struct error *error);
+/* In the ring's order. An event that has no end is an open span, which ends at `now_ns`. */
+void trace_writer_add(struct trace_writer *writer, const struct trace_event *event, int64_t now_ns);
+
+/* Frees the writer. Unless the report has failed already, puts the trace and a rank's table of
+ * operations in place. Takes `dropped` from the report, and gives it the rest. */
+void trace_writer_close(struct trace_writer *writer, struct trace_report *report);
+
+/* The most bytes of JSON that an event of this kind becomes. It is the same on every rank. */
+int32_t trace_event_max_bytes(enum trace_kind kind, const struct profile_settings *settings);
+
+const char *trace_kind_name(enum trace_kind kind);

@@ -20,7 +20,8 @@ static bool start(struct api *api, const struct serve_options *options, struct e
         return false;
     }
     struct profiler_listener listener = profiling_listener(api);
-    api->profiler = profiler_create(&options->profiler, api->model->engine, &listener, error);
+    api->profiler =
+        profiler_create(&options->profiler.options, api->model->engine, &listener, error);
     api->metrics =
         api->profiler ? metrics_create(api->model, !options->disable_log_stats, error) : NULL;
     api->intake = api->metrics ? intake_create(error) : NULL;
@@ -38,6 +39,7 @@ struct api *api_create(struct served_model *model, const struct serve_options *o
     }
     *api = (struct api){.model = model,
                         .epoll = epoll_create1(EPOLL_CLOEXEC),
+                        .profile_defaults = &options->profiler.choices,
                         .max_waiting = options->max_waiting_requests,
                         .created_s = clock_wall_ns() / NS_PER_S};
     if (!start(api, options, error)) {

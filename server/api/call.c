@@ -14,8 +14,12 @@ void call_destroy(struct call *call) {
     }
     if (call->completion && call->completion->listener) {
         metrics_on_end(call->api->metrics, call->completion);
+        for (int32_t i = 0; i < call->completion->choice_count; i++) {
+            request_trace_finish(call->trace, i, call->completion->choices[i].finish);
+        }
     }
     completion_destroy(call->completion);
+    request_trace_end(call->trace);
     buffer_free(&call->body);
     buffer_free(&call->opening);
     free(call);

@@ -34,7 +34,11 @@ struct call {
     struct completion *completion;
     struct buffer opening; /* of the reply, and of each chunk of a stream */
     bool is_streaming;
-    struct profile_request profile;
+    struct request_trace *trace;
+
+    int64_t ticket; /* of the profiler's answer */
+    struct profile_settings profile;
+    double snapshot_seconds;
     bool waits_for_profile;
 };
 

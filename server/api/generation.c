@@ -73,6 +73,17 @@ static void reply_queue_full(const struct api *api, struct http_exchange *exchan
                     api->max_waiting);
 }
 
+static void begin_trace(struct call *call) {
+    struct completion *completion = call->completion;
+    call->trace = request_trace_begin(profiler_requests(call->api->profiler),
+                                      http_request(call->exchange)->id, call->arrival_ns,
+                                      completion->choice_count);
+    for (int32_t i = 0; i < completion->choice_count; i++) {
+        struct choice *choice = &completion->choices[i];
+        choice->observer = request_trace_follow(call->trace, i, prompt_length(choice->prompt));
+    }
+}
+
 static void run(struct call *call) {
     struct api *api = call->api;
     /* Asked again here, since those before it in the intake may have had many choices each. */
@@ -83,6 +94,7 @@ static void run(struct call *call) {
     }
     bool stream = call->completion->settings.stream;
     struct error error;
+    begin_trace(call);
     write_opening(call);
     if (call->opening.failed) {
         call_fail(call, 500, "out of memory");

@@ -1,52 +1,94 @@
-/* /start_profile, /stop_profile and /profile_status. A start waits in the API's list until every
- * rank has the command, and any number of stops wait there until the profile is written. */
+/* The profiler's routes. Each call takes a ticket, and waits in the API's list for its answer. */
+#include "engine/base/file.h"
 #include "server/api/errors.h"
 #include "server/api/routes.h"
 #include "server/api/state.h"
 
-static void answer(struct call *call, unsigned status, struct buffer *json) {
-    api_reply(call->exchange, status, json);
+#include <fnmatch.h>
+#include <stdio.h>
+
+static const double DEFAULT_SNAPSHOT_S = 5;
+static const double MAX_SNAPSHOT_S = 86400;
+
+/* --- Answers */
+
+static void send_file(struct call *call, int *descriptor) {
+    static const struct {
+        const char *pattern;
+        const char *type;
+        bool is_shown;
+    } TYPES[] = {
+        {"*.html", "text/html; charset=utf-8", true}, {"*.txt", "text/plain; charset=utf-8", true},
+        {"*.json", "application/json", false},        {"*.gz", "application/gzip", false},
+        {"*", "application/octet-stream", false},
+    };
+    char name[NAME_MAX + 1];
+    route_parameter(call->exchange, 1, name);
+    size_t row = 0;
+    while (fnmatch(TYPES[row].pattern, name, 0) != 0) {
+        row++;
+    }
+    http_add_header(call->exchange, "Content-Disposition",
+                    TYPES[row].is_shown ? "inline" : "attachment");
+    http_reply_file(call->exchange, &(struct http_head){200, TYPES[row].type}, *descriptor);
+    *descriptor = -1;
+}
+
+static void send_answer(struct call *call, const struct profiler_answer *answer) {
+    static const unsigned STATUSES[] = {
+        [PROFILER_OK] = 200,       [PROFILER_BAD_OUTPUT_DIR] = 400, [PROFILER_MISSING] = 404,
+        [PROFILER_CONFLICT] = 409, [PROFILER_OVERLOADED] = 429,     [PROFILER_UNAVAILABLE] = 503,
+        [PROFILER_FAILED] = 500,
+    };
+    unsigned status = STATUSES[answer->result];
+    struct buffer json = buffer_make(MAX_REPLY_BYTES);
+    struct refusal refusal = {.field = status == 400 ? "output_dir" : NULL};
+    error_set(&refusal.error, "%s%s", refusal.field ? "output_dir: " : "",
+              status == 200 ? "" : answer->message);
+    if (answer->descriptor) {
+        send_file(call, answer->descriptor);
+    } else if (status == 200) {
+        buffer_append_text(&json, answer->json);
+        api_reply(call->exchange, status, &json);
+    } else if (answer->json) {
+        buffer_append_text(&json, "{");
+        api_append_error(&json, status, &refusal);
+        buffer_printf(&json, ",\"profile\":%s}", answer->json);
+        api_reply(call->exchange, status, &json);
+    } else {
+        api_refuse(call->exchange, status, &refusal);
+    }
     call_destroy(call);
 }
 
-static void answer_with_id(struct call *call, unsigned status, const char *id) {
-    struct buffer json = buffer_make(MAX_REPLY_BYTES);
-    buffer_append_text(&json, "{\"id\":");
-    json_append_text(&json, id);
-    buffer_append_text(&json, "}");
-    answer(call, status, &json);
+static void on_answer(void *context, int64_t ticket, const struct profiler_answer *answer) {
+    struct api *api = context;
+    for (struct call *call = LIST_FIRST(&api->calls), *next; call; call = next) {
+        next = LIST_NEXT(call, in_api);
+        if (call->ticket == ticket) {
+            send_answer(call, answer);
+        }
+    }
 }
 
-static void answer_with_manifest(struct call *call, const char *manifest, const char *failure) {
-    struct buffer json = buffer_make(MAX_REPLY_BYTES);
-    if (failure) {
-        struct refusal refusal = {0};
-        error_set(&refusal.error, "%s", failure);
-        buffer_append_text(&json, "{");
-        api_append_error(&json, 500, &refusal);
-        buffer_printf(&json, ",\"profile\":%s}", manifest ? manifest : "null");
-    } else {
-        buffer_append_text(&json, manifest);
-    }
-    answer(call, failure ? 500 : 200, &json);
+struct profiler_listener profiling_listener(struct api *api) {
+    return (struct profiler_listener){api, on_answer};
+}
+
+/* --- Calls */
+
+static int64_t take_ticket(struct call *call) {
+    call->ticket = ++call->api->ticket_count;
+    return call->ticket;
 }
 
 static bool prepare_start(struct call *call, cJSON *body) {
-    return profile_request_parse(body, &call->profile, &call->refusal.field, &call->refusal.error);
+    return profile_settings_read(call->api->profile_defaults, body, &call->profile,
+                                 &call->refusal.field, &call->refusal.error);
 }
 
 static void run_start(struct call *call) {
-    struct profiler *profiler = call->api->profiler;
-    enum profiler_state state = profiler_state(profiler);
-    struct error error;
-    if (state != PROFILER_IDLE) {
-        error_set(&error, "profile %s is still %s; POST /stop_profile first",
-                  profiler_last_id(profiler),
-                  state == PROFILER_RECORDING ? "recording" : "being written");
-        call_fail(call, 409, error.message);
-    } else if (!profiler_start(profiler, &call->profile, &error)) {
-        call_fail(call, 500, error.message);
-    }
+    profiler_start(call->api->profiler, &call->profile, take_ticket(call));
 }
 
 static bool prepare_stop(struct call *call, cJSON *body) {
@@ -58,52 +100,63 @@ static bool prepare_stop(struct call *call, cJSON *body) {
 
 static void run_stop(struct call *call) {
     struct profiler *profiler = call->api->profiler;
-    if (profiler_state(profiler) != PROFILER_IDLE) {
-        profiler_stop(profiler);
-        if (!call->waits_for_profile) {
-            answer_with_id(call, 202, profiler_last_id(profiler));
-        }
-    } else if (profiler_last_manifest(profiler)) {
-        answer_with_manifest(call, profiler_last_manifest(profiler), NULL);
+    if (call->waits_for_profile || profiler_state(profiler) == PROFILER_IDLE) {
+        call->ticket = STOP_TICKET;
     } else {
-        answer_with_id(call, 200, NULL);
+        struct buffer json = buffer_make(MAX_REPLY_BYTES);
+        buffer_printf(&json, "{\"id\":\"%s\"}", profiler_last_id(profiler));
+        api_reply(call->exchange, 202, &json);
+        call_destroy(call);
     }
+    profiler_stop(profiler);
 }
 
-static const struct call_kind start_kind = {prepare_start, run_start};
-static const struct call_kind stop_kind = {prepare_stop, run_stop};
-
-static void on_started(void *context, const char *id) {
-    struct api *api = context;
-    for (struct call *call = LIST_FIRST(&api->calls), *next; call; call = next) {
-        next = LIST_NEXT(call, in_api);
-        if (call->kind == &start_kind) {
-            answer_with_id(call, 200, id);
-        }
+static bool prepare_snapshot(struct call *call, cJSON *body) {
+    const cJSON *seconds = json_get(body, "seconds");
+    call->snapshot_seconds = seconds ? cJSON_GetNumberValue(seconds) : DEFAULT_SNAPSHOT_S;
+    if (!(call->snapshot_seconds > 0 && call->snapshot_seconds <= MAX_SNAPSHOT_S)) {
+        return REFUSE(&call->refusal, "seconds", "seconds: expected a number above 0, up to %g",
+                      MAX_SNAPSHOT_S);
     }
+    return prepare_start(call, body);
 }
 
-/* A start that is still waiting belongs to a profile that failed before it began. */
-static void on_written(void *context, const char *manifest, const char *failure) {
-    struct api *api = context;
-    for (struct call *call = LIST_FIRST(&api->calls), *next; call; call = next) {
-        next = LIST_NEXT(call, in_api);
-        if (call->kind == &stop_kind || call->kind == &start_kind) {
-            answer_with_manifest(call, manifest, failure);
-        }
-    }
+static void run_snapshot(struct call *call) {
+    profiler_snapshot(call->api->profiler, &call->profile, call->snapshot_seconds,
+                      take_ticket(call));
 }
 
-struct profiler_listener profiling_listener(struct api *api) {
-    return (struct profiler_listener){api, on_started, on_written};
+static bool prepare_fetch(struct call *call, cJSON *body) {
+    (void)call, (void)body;
+    return true;
+}
+
+static void run_fetch(struct call *call) {
+    char id[NAME_MAX + 1];
+    char name[NAME_MAX + 1];
+    route_parameter(call->exchange, 0, id);
+    route_parameter(call->exchange, 1, name);
+    profiler_fetch(call->api->profiler, id, name, take_ticket(call));
 }
 
 void route_start_profile(struct api *api, struct http_exchange *exchange) {
-    call_begin(api, exchange, &start_kind);
+    static const struct call_kind kind = {prepare_start, run_start};
+    call_begin(api, exchange, &kind);
 }
 
 void route_stop_profile(struct api *api, struct http_exchange *exchange) {
-    call_begin(api, exchange, &stop_kind);
+    static const struct call_kind kind = {prepare_stop, run_stop};
+    call_begin(api, exchange, &kind);
+}
+
+void route_snapshot_profile(struct api *api, struct http_exchange *exchange) {
+    static const struct call_kind kind = {prepare_snapshot, run_snapshot};
+    call_begin(api, exchange, &kind);
+}
+
+void route_profiles(struct api *api, struct http_exchange *exchange) {
+    static const struct call_kind kind = {prepare_fetch, run_fetch};
+    call_begin(api, exchange, &kind);
 }
 
 void route_profile_status(struct api *api, struct http_exchange *exchange) {

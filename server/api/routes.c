@@ -22,6 +22,10 @@ const struct route api_routes[] = {
     {"POST", "/start_profile", route_start_profile, ROUTE_NEEDS_ENGINE},
     {"POST", "/stop_profile", route_stop_profile, ROUTE_NEEDS_ENGINE},
     {"GET", "/profile_status", route_profile_status, 0},
+    {"POST", "/snapshot_profile", route_snapshot_profile, ROUTE_NEEDS_ENGINE},
+    {"GET", "/profiles", route_profiles, 0},
+    {"GET", "/profiles/{id}", route_profiles, 0},
+    {"GET", "/profiles/{id}/{file}", route_profiles, 0},
     {"GET", "/", route_page, ROUTE_OPEN},
     {0},
 };

@@ -48,5 +48,7 @@ void route_tokenizer_info(struct api *api, struct http_exchange *exchange);
 /* profiling.c */
 void route_start_profile(struct api *api, struct http_exchange *exchange);
 void route_stop_profile(struct api *api, struct http_exchange *exchange);
+void route_snapshot_profile(struct api *api, struct http_exchange *exchange);
+void route_profiles(struct api *api, struct http_exchange *exchange);
 void route_profile_status(struct api *api, struct http_exchange *exchange);
 struct profiler_listener profiling_listener(struct api *api);

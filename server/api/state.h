@@ -10,6 +10,8 @@ struct api {
     struct served_model *model;
     struct access *access;
     struct profiler *profiler;
+    const struct profile_choices *profile_defaults;
+    int64_t ticket_count;
     struct intake *intake;
     struct metrics *metrics;
     int epoll;               /* of the intake and the metrics */

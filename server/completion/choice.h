@@ -10,7 +10,8 @@ struct choice {
     struct completion *completion;
     const struct settings *settings;
     const struct prompt *prompt;
-    struct sequence *sequence; /* NULL unless the engine holds it */
+    struct sequence *sequence;          /* NULL unless the engine holds it */
+    struct sequence_observer *observer; /* for the engine, or NULL */
     int32_t index;
 
     struct detokenizer detokenizer;

@@ -138,6 +138,7 @@ bool completion_submit(struct completion *completion, completion_listener *liste
         request.max_tokens = max_i64(choice->prompt->max_tokens, 1);
         request.sampling.seed = choose_seed(completion, choice);
         request.owner = choice;
+        request.observer = choice->observer;
         choice->sequence = engine_submit(completion->model->engine, &request, error);
         if (!choice->sequence) {
             return false;

@@ -98,7 +98,7 @@ static void a_collective_names_the_peer_that_never_came(void **state) {
 }
 
 enum {
-    WRITTEN_EVENTS = 8 * TRACE_RING_EVENTS
+    WRITTEN_EVENTS = 4 * TRACE_RING_EVENTS
 };
 
 static void *write_events(void *ring) {

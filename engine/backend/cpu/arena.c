@@ -58,8 +58,20 @@ void *arena_allocate(struct arena *arena, int64_t bytes, struct error *error) {
     }
     char *memory = arena->newest->mapping + arena->newest->used;
     arena->newest->used += taken;
+    arena->bytes += bytes;
     ASAN_POISON_MEMORY_REGION(memory + bytes, taken - bytes);
     return memory;
+}
+
+const char *arena_largest_run(const struct arena *arena, int64_t *bytes) {
+    const struct arena_region *largest = arena->newest;
+    for (const struct arena_region *region = largest; region; region = region->older) {
+        largest = region->used > largest->used ? region : largest;
+    }
+    int64_t skipped = -(uintptr_t)largest->mapping % HUGE_PAGE_BYTES;
+    *bytes = largest->used - skipped;
+    ASAN_UNPOISON_MEMORY_REGION(largest->mapping, largest->used); /* the guards are part of it */
+    return largest->mapping + skipped;
 }
 
 void arena_free(struct arena *arena) {

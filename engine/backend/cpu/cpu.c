@@ -52,6 +52,20 @@ static const float *load_vector(struct backend *backend, const float *values, in
     return copy ? memcpy(copy, values, count * sizeof *values) : NULL;
 }
 
+/* It comes last, so now all memory is known. */
+static bool allocate_kv(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
+                        struct error *error) {
+    struct cpu *cpu = cpu_of(backend);
+    struct trace_notes *notes = &cpu->options.trace->notes;
+    notes->weights_bytes = cpu->weights.bytes;
+    notes->workspace_bytes = cpu->workspace.bytes;
+    if (!cpu_allocate_kv(backend, budget_bytes, block_count, error)) {
+        return false;
+    }
+    notes->kv_block_bytes = (cpu->workspace.bytes - notes->workspace_bytes) / *block_count;
+    return true;
+}
+
 static void begin_step(struct backend *backend, const struct plan *plan) {
     struct cpu *cpu = cpu_of(backend);
     cpu->plan = plan;
@@ -78,6 +92,12 @@ static int64_t close_span(struct cpu *cpu) {
 static void mark(struct backend *backend, enum trace_kind kind, int32_t layer, int64_t first_value,
                  int64_t second_value) {
     struct cpu *cpu = cpu_of(backend);
+    if (cpu->options.trace->skips_operations && !trace_is_collective(kind)) {
+        if (cpu->span_open) {
+            close_span(cpu);
+        }
+        return;
+    }
     struct trace_event event = {
         .start_ns = close_span(cpu),
         .values = {first_value, second_value},
@@ -160,7 +180,8 @@ static const struct backend_ops OPS = {
     .allocate = allocate,
     .load_vector = load_vector,
     .load_matrix = cpu_load_matrix,
-    .allocate_kv = cpu_allocate_kv,
+    .allocate_kv = allocate_kv,
+    .use_idle_time = cpu_use_idle_time,
     .begin_step = begin_step,
     .end_step = end_step,
     .step_is_over = step_is_over,

@@ -7,6 +7,10 @@
 #include "engine/backend/cpu/pool.h"
 #include "engine/comm/shm.h"
 
+enum {
+    CEILING_PASSES = 16 /* of each of the two probes */
+};
+
 struct cpu {
     struct backend backend;
     struct backend_options options;
@@ -36,6 +40,10 @@ struct cpu {
     struct attention_task *attention_tasks;
     int32_t attention_task_count;
     float *attention_scratch; /* [threads][attention_scratch_floats()] */
+
+    /* ceilings.c */
+    int32_t ceiling_pass;
+    int64_t ceiling_rates[2 * CEILING_PASSES];
 
     /* sampler.c */
     struct sampler_slot *slots; /* [slot_count] */
@@ -85,6 +93,8 @@ void cpu_store_kv(struct backend *backend, int32_t layer, struct activations qkv
                   const struct head_norms *norms);
 void cpu_attention(struct backend *backend, int32_t layer, struct activations qkv,
                    struct activations output);
+
+bool cpu_use_idle_time(struct backend *backend);
 
 MUST_CHECK bool sampler_create(struct cpu *cpu, struct error *error);
 void sampler_begin_step(struct cpu *cpu);

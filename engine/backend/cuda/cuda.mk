@@ -36,9 +36,6 @@ CUDA_BACKEND := $(patsubst %,build/release/%.o,$(basename $(CUDA_BACKEND_SOURCES
 $(foreach kind,release asan lint,$(foreach folder,engine/backend profiler/capture, \
     build/$(kind)/$(folder)/cuda/%)): FILE_FLAGS := $(CUDA_INCLUDES) $(MODULE_FLAGS)
 
-# NVTX is headers alone, so the CPU back end gets its ranges from the toolkit too.
-%/engine/trace/nvtx.o %/engine/trace/nvtx.ok: FILE_FLAGS := $(CUDA_INCLUDES)
-
 build/release/module/%.o: %.c | build/packages/build
 	@mkdir -p $(@D) && echo 'CC $< (for a module)'
 	@$(CC) $(LANGUAGE) $(CFLAGS) $(MODULE_FLAGS) -MMD -MP -c $< -o $@

@@ -1,0 +1,232 @@
+#include "profiler/capture/capture.h"
+
+#include "engine/base/file.h"
+#include "profiler/capture/quota.h"
+#include "profiler/format/writer.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    BATCH_EVENTS = 2048
+};
+
+struct capture {
+    struct profile profile;
+    struct trace_source source;
+    struct trace_notes notes; /* as they were at the last drain */
+    struct trace_reader reader;
+    struct trace_report report;
+    int64_t drained_ns;
+
+    struct quota quota;
+    uint32_t kept_steps[REMEMBERED_STEPS]; /* the newest whose launch was seen and wanted */
+    struct trace_event open_step;          /* launched and not ended, if its start is not 0 */
+    struct trace_event fold;               /* being gathered, if its start is not 0 */
+    int64_t json_bytes;                    /* at most */
+    int64_t whole_step;                    /* all events up to this step's are within that */
+
+    int spool_fd;
+    size_t kept_count;
+    struct trace_event kept[BATCH_EVENTS];
+    struct trace_event batch[BATCH_EVENTS];
+};
+
+static void fail_spool(struct capture *capture) {
+    error_set_errno(&capture->report.error, "cannot write in %s", capture->profile.directory);
+    capture->report.failed = true;
+}
+
+struct capture *capture_open(const struct profile *profile, const struct trace_source *source,
+                             const struct trace_ring *ring, uint64_t position) {
+    struct capture *capture = calloc(1, sizeof *capture);
+    if (!capture) {
+        return NULL;
+    }
+    capture->profile = *profile;
+    capture->source = *source;
+    capture->reader = (struct trace_reader){.ring = ring, .position = position};
+    capture->report.last_step = profile->last_step;
+    capture->json_bytes = TRACE_HEADER_MAX_BYTES;
+    capture->whole_step = profile->first_step - 1;
+    char path[PATH_MAX];
+    profile_path(path, profile->directory, ".spool-XXXXXX");
+    capture->spool_fd = mkostemp(path, O_CLOEXEC);
+    if (capture->spool_fd < 0) {
+        fail_spool(capture);
+    } else {
+        unlink(path);
+    }
+    return capture;
+}
+
+void capture_close(struct capture *capture) {
+    if (capture) {
+        file_close(&capture->spool_fd);
+        free(capture);
+    }
+}
+
+const struct trace_report *capture_report(const struct capture *capture) {
+    return &capture->report;
+}
+
+/* --- Spooling */
+
+static void flush_kept(struct capture *capture) {
+    size_t bytes = capture->kept_count * sizeof *capture->kept;
+    if (!capture->report.failed && !file_write_all(capture->spool_fd, capture->kept, bytes)) {
+        fail_spool(capture);
+    }
+    capture->kept_count = 0;
+}
+
+/* Every rank has the same events, so all run out of budget on the same step: after a failed write,
+ * too. A device reports a step's work after the host has launched the next. */
+static void keep(struct capture *capture, const struct trace_event *event) {
+    struct trace_report *report = &capture->report;
+    if (report->over_budget) {
+        return;
+    }
+    if (trace_is_device_work(event->kind) || event->kind == TRACE_IN_FLIGHT) {
+        capture->whole_step = event->step - 1;
+    }
+    capture->json_bytes += trace_event_max_bytes(event->kind, &capture->profile.settings);
+    if (capture->json_bytes > capture->profile.settings.max_bytes) {
+        report->over_budget = true;
+        report->last_step = min_i64(report->last_step, capture->whole_step);
+        return;
+    }
+    capture->kept[capture->kept_count++] = *event;
+    if (capture->kept_count == BATCH_EVENTS) {
+        flush_kept(capture);
+    }
+}
+
+static void end_fold(struct capture *capture) {
+    if (capture->fold.start_ns != 0) {
+        keep(capture, &capture->fold);
+        capture->fold.start_ns = 0;
+    }
+}
+
+/* Gathers the work of a layer, or of a step, into one span. False where the event stands alone. */
+static bool fold(struct capture *capture, const struct trace_event *event) {
+    enum trace_detail detail = capture->profile.settings.detail;
+    if (detail == DETAIL_OP) {
+        return false;
+    }
+    struct trace_event *span = &capture->fold;
+    int16_t layer = detail == DETAIL_STEP ? NO_LAYER : event->layer;
+    bool folds = trace_is_device_work(event->kind) && event->end_ns != 0 &&
+                 (detail == DETAIL_STEP || layer != NO_LAYER);
+    if (!folds || span->step != event->step || span->layer != layer) {
+        end_fold(capture);
+    }
+    if (!folds) {
+        return false;
+    }
+    if (span->start_ns == 0) {
+        *span = (struct trace_event){.start_ns = event->start_ns,
+                                     .step = event->step,
+                                     .layer = layer,
+                                     .kind = layer == NO_LAYER ? TRACE_FORWARD : TRACE_LAYER};
+    }
+    span->end_ns = event->end_ns;
+    if (!trace_is_collective(event->kind)) {
+        span->values[0] += event->values[0];
+        span->values[1] += event->values[1];
+    }
+    return true;
+}
+
+/* A step whose launch was lost is left out whole, so that all device work has its host event. */
+static bool is_wanted(struct capture *capture, const struct trace_event *event) {
+    if (capture->source.rank == FRONT) {
+        return event->kind >= TRACE_REQUEST_PART ? event->end_ns >= capture->profile.since_ns
+                                                 : event->step >= capture->profile.first_step;
+    }
+    uint32_t *kept_step = &capture->kept_steps[event->step % REMEMBERED_STEPS];
+    if (event->kind == TRACE_LAUNCH && event->step >= capture->profile.first_step &&
+        event->step <= capture->profile.last_step &&
+        quota_take(&capture->quota, &capture->profile.settings,
+                   trace_pair_second(event->values[0]))) {
+        *kept_step = event->step;
+        capture->open_step = *event;
+    } else if (event->kind == TRACE_STEP && event->step == capture->open_step.step) {
+        capture->open_step.start_ns = 0;
+    }
+    return *kept_step == event->step;
+}
+
+static void add(struct capture *capture, const struct trace_event *events, size_t count) {
+    for (const struct trace_event *event = events; event < events + count; event++) {
+        if (is_wanted(capture, event) && !fold(capture, event)) {
+            keep(capture, event);
+        }
+    }
+}
+
+void capture_add_buffer(struct capture *capture, const struct buffer *events) {
+    if (events->length > 0) {
+        add(capture, (const void *)events->data, events->length / sizeof(struct trace_event));
+    }
+}
+
+void capture_drain(struct capture *capture, uint64_t end) {
+    while (capture->reader.position < end) {
+        size_t count = trace_read(&capture->reader, end, capture->batch, BATCH_EVENTS);
+        add(capture, capture->batch, count);
+    }
+    capture->report.dropped = capture->reader.dropped;
+    capture->notes = capture->reader.ring->notes;
+    capture->drained_ns = clock_now_ns();
+}
+
+void capture_add_open_spans(struct capture *capture) {
+    struct trace_event *innermost = &capture->report.open_span;
+    if (trace_read_open(&capture->reader, innermost)) {
+        add(capture, innermost, 1);
+    }
+    struct trace_event step = capture->open_step;
+    if (step.start_ns != 0) {
+        step.kind = TRACE_STEP;
+        step.end_ns = 0;
+        *innermost = innermost->start_ns != 0 ? *innermost : step;
+        add(capture, &step, 1);
+    }
+}
+
+/* --- Writing */
+
+static bool convert(struct capture *capture, struct trace_writer *writer) {
+    for (off_t at = 0;; at += sizeof capture->batch) {
+        ssize_t bytes = pread(capture->spool_fd, capture->batch, sizeof capture->batch, at);
+        if (bytes <= 0) {
+            return bytes == 0 || FAIL_ERRNO(&capture->report.error, "cannot read the spool");
+        }
+        for (size_t index = 0; index < bytes / sizeof *capture->batch; index++) {
+            const struct trace_event *event = &capture->batch[index];
+            if (event->step <= capture->report.last_step || event->kind >= TRACE_REQUEST_PART) {
+                trace_writer_add(writer, event, capture->drained_ns);
+            }
+        }
+    }
+}
+
+void capture_write(struct capture *capture, int64_t last_step) {
+    struct trace_report *report = &capture->report;
+    end_fold(capture);
+    flush_kept(capture);
+    report->last_step = min_i64(report->last_step, last_step);
+    if (report->failed) {
+        return;
+    }
+    struct trace_writer *writer =
+        trace_writer_open(&capture->profile, &capture->source, &capture->notes, &report->error);
+    report->failed = !writer || !convert(capture, writer);
+    if (writer) {
+        trace_writer_close(writer, report);
+    }
+}

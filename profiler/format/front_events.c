@@ -1,0 +1,130 @@
+/* The JSON of the front's events. Each sequence has a lane in a process of its own. */
+#include "profiler/format/events.h"
+
+static void put_value(struct output *output, const char *name, int64_t value) {
+    put_text(output, "\"");
+    put_text(output, name);
+    put_field(output, "\":", value);
+}
+
+void write_host(struct trace_writer *writer, const struct trace_event *event,
+                const struct event_format *format) {
+    begin_span(writer, "cpu_op", format->name);
+    place_host_span(writer, event);
+    for (size_t index = 0; index < COUNT_OF(event->values) && format->words[index]; index++) {
+        put_text(&writer->output, ",");
+        put_value(&writer->output, format->words[index], event->values[index]);
+    }
+    end_span(writer);
+}
+
+void write_in_flight(struct trace_writer *writer, const struct trace_event *event,
+                     const struct event_format *format) {
+    begin_span(writer, "step", format->name);
+    place_span(writer, writer->source->description.pid, 0, event->start_ns, event->end_ns);
+    put_value(&writer->output, "step", event->step);
+    end_span(writer);
+}
+
+void write_counter(struct trace_writer *writer, const struct trace_event *event,
+                   const struct event_format *format) {
+    begin_counter(writer, format->name, event->start_ns);
+    put_value(&writer->output, format->words[0], event->values[0]);
+    put_text(&writer->output, ",");
+    put_value(&writer->output, format->words[1], event->values[1]);
+    end_span(writer);
+}
+
+static void begin_phase(struct trace_writer *writer, const struct trace_event *event,
+                        const char *name, int64_t start_ns, int64_t end_ns) {
+    begin_span(writer, "request", name);
+    place_span(writer, REQUESTS_PID, trace_pair_first(event->values[0]), start_ns, end_ns);
+}
+
+void write_prefill(struct trace_writer *writer, const struct trace_event *event,
+                   const struct event_format *format) {
+    begin_phase(writer, event, format->name, event->start_ns, event->end_ns);
+    put_value(&writer->output, "step", event->step);
+    put_field(&writer->output, ",\"tokens\":", trace_pair_second(event->values[0]));
+    end_span(writer);
+}
+
+void write_decode(struct trace_writer *writer, const struct trace_event *event,
+                  const struct event_format *format) {
+    struct output *output = &writer->output;
+    begin_phase(writer, event, format->name, event->start_ns, event->end_ns);
+    put_value(output, "first_step", event->step - trace_pair_first(event->values[1]));
+    put_field(output, ",\"last_step\":", event->step);
+    put_field(output, ",\"tokens\":", trace_pair_second(event->values[0]));
+    put_field(output, ",\"max_gap_us\":", trace_pair_second(event->values[1]));
+    end_span(writer);
+}
+
+void write_preempted(struct trace_writer *writer, const struct trace_event *event,
+                     const struct event_format *format) {
+    begin_phase(writer, event, format->name, event->start_ns, event->end_ns);
+    end_span(writer);
+}
+
+void write_request_part(struct trace_writer *writer, const struct trace_event *event,
+                        const struct event_format *format) {
+    (void)format;
+    if (event->layer == 0) {
+        writer->request_part_count = 0;
+    }
+    if (event->layer == writer->request_part_count) {
+        memcpy(writer->request.values[writer->request_part_count++], event->values,
+               sizeof event->values);
+    }
+}
+
+static void write_plain_phases(struct trace_writer *writer, const struct trace_event *event) {
+    const struct request_record *record = &writer->request.record;
+    bool is_complete = record->ending == ENDING_STOP || record->ending == ENDING_LENGTH;
+    const struct {
+        const char *name;
+        int64_t start_ns;
+        int64_t end_ns;
+    } phases[] = {
+        {"tokenize", event->start_ns, record->submitted_ns},
+        {"queue", record->submitted_ns,
+         record->scheduled_ns ? record->scheduled_ns : event->end_ns},
+        {"stream", record->last_token_ns, is_complete ? event->end_ns : 0},
+    };
+    for (size_t index = 0; index < COUNT_OF(phases) && phases[index].end_ns != 0; index++) {
+        begin_phase(writer, event, phases[index].name, phases[index].start_ns,
+                    phases[index].end_ns);
+        end_span(writer);
+    }
+}
+
+void write_request(struct trace_writer *writer, const struct trace_event *event,
+                   const struct event_format *format) {
+    struct output *output = &writer->output;
+    const struct request_record *record = &writer->request.record;
+    bool is_whole = writer->request_part_count == trace_pair_second(event->values[0]);
+    writer->request_part_count = 0;
+    if (!is_whole) {
+        return; /* some of its parts were overwritten in the ring */
+    }
+    put_field(output, ",\n{\"ph\":\"M\",\"name\":\"thread_name\",\"ts\":0,\"pid\":", REQUESTS_PID);
+    put_field(output, ",\"tid\":", trace_pair_first(event->values[0]));
+    put_text(output, ",\"args\":{\"name\":");
+    put_string(output, record->id);
+    put_text(output, "}}");
+
+    begin_phase(writer, event, format->name, event->start_ns, event->end_ns);
+    put_text(output, "\"id\":");
+    put_string(output, record->id);
+    put_format(output,
+               ",\"choice\":%d,\"prompt_tokens\":%d,\"cached_tokens\":%d,\"output_tokens\":%d,"
+               "\"finish\":\"%s\"",
+               record->choice, record->prompt_tokens, record->cached_tokens, record->output_tokens,
+               ending_name(record->ending));
+    if (record->scheduled_ns) {
+        put_field(output, ",\"first_step\":", record->first_step);
+        put_field(output, ",\"last_step\":", record->last_step);
+    }
+    end_span(writer);
+    write_plain_phases(writer, event);
+}

@@ -1,0 +1,154 @@
+/* The JSON of a rank's events. The device is a process of its own, numbered as the rank. */
+#include "profiler/format/events.h"
+
+void write_step(struct trace_writer *writer, const struct trace_event *event,
+                const struct event_format *format) {
+    struct output *output = &writer->output;
+    begin_span(writer, "user_annotation", format->name);
+    put_field(output, "#", event->step);
+    place_host_span(writer, event);
+    if (!writer->span_is_open) {
+        put_field(output, ",\"cpu_us\":", event->values[0] / NS_PER_US);
+        put_field(output, ",\"run_queue_us\":", trace_pair_first(event->values[1]));
+        put_field(output, ",\"throttled_us\":", trace_pair_second(event->values[1]));
+    }
+    end_span(writer);
+    writer->table.step_count++;
+}
+
+void write_execute(struct trace_writer *writer, const struct trace_event *event,
+                   const struct event_format *format) {
+    struct output *output = &writer->output;
+    begin_span(writer, "user_annotation", format->name);
+    put_field(output, "_context_", trace_pair_first(event->values[0]));
+    put_field(output, "(", trace_pair_second(event->values[0]));
+    put_field(output, ")_generation_", trace_pair_first(event->values[1]));
+    put_field(output, "(", trace_pair_second(event->values[1]));
+    put_text(output, ")");
+    place_host_span(writer, event);
+    end_span(writer);
+}
+
+/* The one host event that a step's device work is correlated with. */
+void write_launch(struct trace_writer *writer, const struct trace_event *event,
+                  const struct event_format *format) {
+    struct output *output = &writer->output;
+    writer->rows[event->step % REMEMBERED_STEPS] = trace_pair_first(event->values[0]);
+    begin_span(writer, "cpu_op", format->name);
+    place_host_span(writer, event);
+    put_field(output, ",\"correlation\":", event->step);
+    end_span(writer);
+    if (writer->profile->settings.profile_memory) {
+        const struct trace_notes *notes = writer->notes;
+        begin_counter(writer, "memory", event->start_ns);
+        put_field(output, "\"weights_bytes\":", notes->weights_bytes);
+        put_field(output, ",\"kv_cache_bytes\":", event->values[1] * notes->kv_block_bytes);
+        put_field(output, ",\"workspace_bytes\":", notes->workspace_bytes);
+        end_span(writer);
+    }
+}
+
+static void put_module(struct output *output, int32_t layer, const char *module) {
+    put_text(output, ",\"Module Hierarchy\":\"");
+    if (layer != NO_LAYER) {
+        put_field(output, "model.layers.", layer);
+        put_text(output, module ? "." : "");
+    } else if (!module) {
+        put_text(output, "model");
+    }
+    put_text(output, module ? module : "");
+    put_text(output, "\"");
+}
+
+static void begin_kernel(struct trace_writer *writer, const struct trace_event *event,
+                         const struct event_format *format, int64_t bytes, int64_t flops) {
+    struct output *output = &writer->output;
+    const struct trace_site *site = &writer->notes->sites[event->kind];
+    begin_span(writer, "kernel", format->name);
+    place_span(writer, writer->source->rank, DEVICE_STREAM, event->start_ns, event->end_ns);
+    put_field(output, "\"device\":", writer->source->rank);
+    put_field(output, ",\"stream\":", DEVICE_STREAM);
+    put_field(output, ",\"correlation\":", event->step);
+    put_field(output, ",\"step\":", event->step);
+    put_field(output, ",\"layer\":", event->layer);
+    put_field(output, ",\"bytes\":", bytes);
+    put_field(output, ",\"flops\":", flops);
+    if (writer->profile->settings.with_stack && site->line > 0) {
+        put_text(output, ",\"Call stack\":\"");
+        put_text(output, site->file);
+        put_field(output, "(", site->line);
+        put_text(output, "): ");
+        put_text(output, site->function);
+        put_text(output, "\"");
+    }
+    if (writer->profile->settings.with_modules) {
+        put_module(output, event->layer, format->words[0]);
+    }
+    table_add(&writer->table, event, bytes, flops);
+}
+
+/* As PyTorch spells them. */
+static const char *type_name(int32_t element_bytes) {
+    if (element_bytes == sizeof(float)) {
+        return "\"float\"";
+    }
+    return element_bytes == 1 ? "\"signed char\"" : "\"c10::BFloat16\"";
+}
+
+/* The head and the sampler work on a tile of the step's rows, whose size the head's work tells. */
+static void put_shapes(struct trace_writer *writer, const struct trace_event *event) {
+    struct output *output = &writer->output;
+    const struct trace_site *site = &writer->notes->sites[event->kind];
+    int32_t *rows = &writer->rows[event->step % REMEMBERED_STEPS];
+    if (event->kind == TRACE_HEAD) {
+        *rows = event->values[1] / (INT64_C(2) * site->width * site->weight_rows);
+    }
+    put_field(output, ",\"Input Dims\":[[", *rows);
+    put_field(output, ",", site->width);
+    if (site->weight_rows > 0) {
+        put_field(output, "],[", site->weight_rows);
+        put_field(output, ",", site->width);
+    }
+    put_text(output, "]],\"Input type\":[");
+    put_text(output, type_name(site->input_bytes));
+    if (site->weight_rows > 0) {
+        put_text(output, ",");
+        put_text(output, type_name(site->weight_bytes));
+    }
+    put_text(output, "]");
+}
+
+void write_kernel(struct trace_writer *writer, const struct trace_event *event,
+                  const struct event_format *format) {
+    begin_kernel(writer, event, format, event->values[0], event->values[1]);
+    if (writer->profile->settings.record_shapes && writer->notes->sites[event->kind].width > 0) {
+        put_shapes(writer, event);
+    }
+    end_span(writer);
+}
+
+void write_collective(struct trace_writer *writer, const struct trace_event *event,
+                      const struct event_format *format) {
+    struct output *output = &writer->output;
+    bool gathers = event->kind == TRACE_ALL_GATHER;
+    int64_t ranks = writer->source->rank_count;
+    int64_t elements = trace_pair_first(event->values[0]);
+    int32_t element_bytes = trace_pair_second(event->values[0]);
+    begin_kernel(writer, event, format, ranks * elements * element_bytes,
+                 gathers ? 0 : (ranks - 1) * elements);
+    put_text(output, ",\"Collective name\":");
+    put_text(output, gathers ? "\"allgather\"" : "\"allreduce\"");
+    put_field(output, ",\"In msg nelems\":", elements);
+    put_field(output, ",\"Out msg nelems\":", gathers ? ranks * elements : elements);
+    put_field(output, ",\"Group size\":", ranks);
+    put_text(output, ",\"dtype\":");
+    put_text(output, element_bytes == sizeof(float) ? "\"Float\"" : "\"BFloat16\"");
+    put_field(output, ",\"Seq\":", event->values[1]);
+    if (writer->profile->settings.record_shapes) {
+        put_field(output, ",\"Input Dims\":[[", elements);
+        put_text(output, "]],\"Input type\":[");
+        put_text(output, type_name(element_bytes));
+        put_text(output, "]");
+    }
+    end_span(writer);
+}

@@ -1,0 +1,176 @@
+#include "profiler/harvest.h"
+
+#include "engine/base/file.h"
+#include "engine/base/log.h"
+#include "profiler/capture/capture.h"
+#include "profiler/store/manifest.h"
+#include "profiler/store/store.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    /* How far back a ring is read: the rest is left to its writer, who does not wait. */
+    REACH_EVENTS = TRACE_RING_EVENTS - TRACE_RING_EVENTS / 32,
+    MAX_LAG_MS = 200
+};
+
+/* --- Finding the stretch of each ring */
+
+static uint64_t horizon(uint64_t end) {
+    return end > REACH_EVENTS ? end - REACH_EVENTS : 0;
+}
+
+/* Goes back to the planning of the step that ran at `since_ns`, makes that the profile's first, and
+ * moves the base to before all that it passes. */
+static uint64_t rewind_front(struct harvest *harvest, const struct trace_ring *ring) {
+    struct profile *profile = &harvest->profile;
+    uint64_t position = harvest->front_end;
+    int64_t earliest_ns = profile->base.monotonic_ns;
+    for (bool found = false; !found && position > horizon(harvest->front_end);) {
+        const struct trace_event *event = &ring->events[--position % TRACE_RING_EVENTS];
+        if (event->kind == TRACE_IN_FLIGHT && event->end_ns < profile->since_ns) {
+            profile->first_step = max_i64(profile->first_step, event->step + 1);
+        }
+        if (event->end_ns >= profile->since_ns || event->step >= profile->first_step) {
+            earliest_ns = min_i64(earliest_ns, event->start_ns);
+        }
+        found = event->kind == TRACE_SCHEDULE && event->step < profile->first_step;
+    }
+    if (profile->trigger != TRIGGER_REQUEST) { /* else some of its traces may be written already */
+        profile->base.wall_ns -= profile->base.monotonic_ns - earliest_ns;
+        profile->base.monotonic_ns = earliest_ns;
+    }
+    return position;
+}
+
+/* Goes back to the launch of the first step. Where the ring has no such, the oldest that it has
+ * becomes the first. */
+static uint64_t rewind_rank(struct profile *profile, const struct trace_ring *ring) {
+    uint64_t end = trace_position(ring);
+    uint64_t launch = end;
+    int64_t step = 0;
+    for (uint64_t position = end; position > horizon(end) && step != profile->first_step;) {
+        const struct trace_event *event = &ring->events[--position % TRACE_RING_EVENTS];
+        if (event->kind == TRACE_LAUNCH && event->step < profile->first_step) {
+            return launch;
+        }
+        if (event->kind == TRACE_LAUNCH) {
+            launch = position;
+            step = event->step;
+        }
+    }
+    profile->first_step = max_i64(profile->first_step, step);
+    return launch;
+}
+
+/* The front hears of a step's end from rank 0, whose peers may be a moment behind. */
+static void await_step(const struct trace_ring *ring, int64_t step) {
+    for (int waited_ms = 0; waited_ms < MAX_LAG_MS && ring->finished_step < step; waited_ms++) {
+        usleep(1000);
+    }
+}
+
+/* --- Writing */
+
+static void drain(struct harvest *harvest, struct capture *capture,
+                  const struct harvest_part *part) {
+    if (part->source.rank == FRONT) {
+        capture_drain(capture, harvest->front_end);
+        capture_add_buffer(capture, &harvest->open_requests);
+    } else if (harvest->is_stuck) {
+        capture_drain(capture, trace_position(part->ring));
+        capture_add_open_spans(capture);
+    } else {
+        await_step(part->ring, harvest->profile.last_step);
+        capture_drain(capture, trace_position(part->ring));
+    }
+}
+
+/* All are drained before any is written, since the rings run on. */
+static void write_traces(struct harvest *harvest) {
+    struct profile *profile = &harvest->profile;
+    struct harvest_part *parts = harvest->parts;
+    uint64_t starts[MAX_RANKS + 1];
+    struct capture *captures[MAX_RANKS + 1] = {0};
+    int32_t front = harvest->rank_count;
+    starts[front] = parts[front].ring ? rewind_front(harvest, parts[front].ring) : 0;
+    for (int32_t rank = 0; rank < front; rank++) {
+        starts[rank] = parts[rank].ring ? rewind_rank(profile, parts[rank].ring) : 0;
+    }
+    for (int32_t index = 0; index <= front; index++) {
+        struct harvest_part *part = &parts[index];
+        if (!part->ring) {
+            continue;
+        }
+        captures[index] = capture_open(profile, &part->source, part->ring, starts[index]);
+        if (captures[index]) {
+            drain(harvest, captures[index], part);
+            profile->last_step =
+                min_i64(profile->last_step, capture_report(captures[index])->last_step);
+        } else {
+            part->report.failed = !FAIL_MEMORY(&part->report.error);
+        }
+    }
+    counter_add(harvest->rings_returned, 1);
+    for (int32_t index = 0; index <= front; index++) {
+        if (captures[index]) {
+            capture_write(captures[index], profile->last_step);
+            parts[index].report = *capture_report(captures[index]);
+            capture_close(captures[index]);
+        }
+    }
+}
+
+static void find_failure(struct harvest *harvest) {
+    for (int32_t index = 0; index <= harvest->rank_count; index++) {
+        const struct harvest_part *part = &harvest->parts[index];
+        if (part->is_to_blame && harvest->profile.trigger == TRIGGER_REQUEST) {
+            harvest->error = harvest->reason;
+        } else if (part->report.failed && part->source.rank == FRONT) {
+            error_set(&harvest->error, "the front: %s", part->report.error.message);
+        } else if (part->report.failed) {
+            error_set(&harvest->error, "rank %d: %s", index, part->report.error.message);
+        } else {
+            continue;
+        }
+        harvest->failed = true;
+        return;
+    }
+}
+
+static void merge_now(const struct harvest *harvest) {
+    int descriptor = -1;
+    struct error error;
+    if (store_open(harvest->options->root, harvest->profile.id, MERGED_NAME, &descriptor, &error) !=
+        STORE_OK) {
+        log_warning("profile %s: %s", harvest->profile.id, error.message);
+    }
+    file_close(&descriptor);
+}
+
+void harvest_run(struct job *job) {
+    struct harvest *harvest = (struct harvest *)job;
+    const struct profile *profile = &harvest->profile;
+    write_traces(harvest);
+    harvest->manifest = manifest_make(harvest);
+    char path[PATH_MAX];
+    profile_path(path, profile->directory, MANIFEST_NAME);
+    harvest->failed =
+        !(harvest->manifest || FAIL_MEMORY(&harvest->error)) ||
+        !file_replace(path, harvest->manifest, strlen(harvest->manifest), &harvest->error);
+    find_failure(harvest);
+    if (profile->settings.merge && !harvest->failed) {
+        merge_now(harvest);
+    }
+    if (profile->trigger >= FIRST_AUTOMATIC_TRIGGER) {
+        store_trim(harvest->options->root, harvest->options->automatic_max_bytes);
+    }
+}
+
+void harvest_destroy(struct harvest *harvest) {
+    buffer_free(&harvest->open_requests);
+    free(harvest->manifest);
+    free(harvest);
+}

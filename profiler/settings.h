@@ -1,0 +1,75 @@
+/* What users may set: for the server as a whole, and for one profile. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    INSTANCE_ID_BYTES = 65,
+    PREFIX_BYTES = 129,
+    OUTPUT_DIRECTORY_BYTES = 512,
+    LEAST_MAX_BYTES = 4096
+};
+
+enum trace_detail {
+    DETAIL_OP,
+    DETAIL_LAYER,
+    DETAIL_STEP
+};
+
+/* A step with any prefill in it is a prefill step. */
+enum step_stage {
+    STAGE_PREFILL,
+    STAGE_DECODE,
+    STAGE_COUNT
+};
+
+/* Of one profile. Pointer-free, so that it can be sent to the ranks. A limit of 0 is none. */
+struct profile_settings {
+    char prefix[PREFIX_BYTES];                     /* of the rank files' names, or empty */
+    char output_directory[OUTPUT_DIRECTORY_BYTES]; /* inside the profile folder, or empty */
+    enum trace_detail detail;
+    bool with_stack;
+    bool with_modules;
+    bool record_shapes;
+    bool profile_memory;
+    bool gzip;
+    bool merge;
+    bool skips_kernels;     /* leaves CUPTI alone */
+    bool drives_outer_nsys; /* by cudaProfilerStart and cudaProfilerStop */
+    bool skips_stage[STAGE_COUNT];
+    bool by_stage; /* max_steps counts each stage apart */
+    int64_t delay_steps;
+    int64_t start_step;
+    int64_t max_steps;
+    double max_seconds;
+    int64_t max_bytes; /* of one trace's uncompressed JSON */
+};
+
+struct nsight_options {
+    bool enabled;
+    bool gpu_metrics;
+    const char *arguments; /* or NULL */
+};
+
+struct profiler_options {
+    const char *directory;
+    const char *instance_name; /* NULL: the launch time in ns */
+    const char *request_log;   /* or NULL */
+    bool flight_recorder;
+    bool on_start;
+    double slow_step_ms; /* 0 is off, as is the next */
+    double slow_token_ms;
+    int64_t automatic_max_bytes;
+    struct nsight_options nsight;
+    struct profile_settings defaults;
+
+    /* What profiler_prepare makes of the first two. */
+    char root[PATH_MAX]; /* absolute */
+    char instance_id[INSTANCE_ID_BYTES];
+};
+
+static inline const char *detail_name(enum trace_detail detail) {
+    return (const char *[]){"op", "layer", "step"}[detail];
+}
