@@ -38,9 +38,19 @@ static void a_buffer_fails_for_good_at_its_maximum(void **state) {
 static void json_that_cjson_would_misread_is_refused(void **state) {
     (void)state;
     static const char *const CASES[][2] = {
-        {"\"a\\u0000b\"", "\\u0000"}, {"\"\\uZZZZ\"", "four hex digits"},
-        {"\"\xff\"", "UTF-8"},        {"{}\n x", "line 2, column 2"},
-        {"", "invalid JSON"},         {"[1,", "invalid JSON"},
+        {"\"a\\u0000b\"", "\\u0000"},
+        {"\"\\uZZZZ\"", "four hex digits"},
+        {"\"\xff\"", "UTF-8"},
+        {"{}\n x", "line 2, column 2"},
+        {" ", "it is empty"},
+        {"[1,", "cut off"},
+        {"{\"a\": \"b", "cut off"},
+        {"{\"a\": 1,\n}", "line 2, column 1: a trailing comma"},
+        {"[\"/\", ]", "a trailing comma"},
+        {"{\n// a\n}", "line 2, column 1: a comment"},
+        {"{'a': 1}", "a single quote"},
+        {"[-Infinity]", "Infinity"},
+        {"{\u201c}", "a curly quote"},
         {"\"\\", "invalid JSON"},
     };
     for (size_t index = 0; index < COUNT_OF(CASES); index++) {
