@@ -36,11 +36,13 @@ static void write_summary(const struct measures *measures, const cJSON *host, cJ
     if (span_ns == 0 && !busiest) {
         add_text(document, "summary", "There are no device events, and no operations of the host.");
     } else if (span_ns == 0) {
-        add_formatted(document, "summary",
-                      "There are no device events. The host's threads spent most time in %s: %s in "
-                      "%.0f calls, in a trace of %s.",
-                      SHORT_NAME(busiest), DURATION(get_number(host->child, "self_us") * NS_PER_US),
-                      get_number(host->child, "count"), DURATION(measures->set->duration_ns));
+        add_formatted(
+            document, "summary",
+            "There are no device events. In %s, the host spent most time in %s: %.0f calls, "
+            "which add up to %s over its threads.",
+            DURATION(measures->set->duration_ns), SHORT_NAME(busiest),
+            get_number(host->child, "count"),
+            DURATION(get_number(host->child, "self_us") * NS_PER_US));
     } else {
         add_formatted(document, "summary",
                       "Over %s, %s spent %s computing, %s in collectives and %s idle. The longest "

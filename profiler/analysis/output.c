@@ -108,19 +108,32 @@ static size_t noise_length(const char *text) {
     return 0;
 }
 
+static const char *end_before_parameters(const char *name) {
+    const char *end = name + strlen(name);
+    int32_t depth = 0;
+    for (const char *at = end - 1; end[-1] == ')' && at > name; at--) {
+        depth += (*at == ')') - (*at == '(');
+        if (depth == 0) {
+            return at;
+        }
+    }
+    return end;
+}
+
 struct label name_label(const char *name, int32_t width) {
     struct label label = {""};
     size_t length = 0;
     size_t limit = min_i64(width, sizeof label.text - 1);
-    bool is_cpp = strstr(name, "::") || strchr(name, '<');
-    while (*name && length < limit) {
+    bool is_cpp = strstr(name, "::") || strstr(name, ">(") || strstr(name, "*, ");
+    const char *end = is_cpp ? end_before_parameters(name) : name + strlen(name);
+    while (name < end && length < limit) {
         size_t noise = is_cpp ? noise_length(name) : 0;
         if (noise == 0) {
             label.text[length++] = *name++;
         }
         name += noise;
     }
-    if (*name) {
+    if (name < end) {
         length = utf8_valid_length(label.text, length - strlen("..."));
         snprintf(label.text + length, sizeof label.text - length, "...");
     }

@@ -37,6 +37,6 @@ struct label duration_label(double ns);
 struct label percent_label(double share);
 #define PERCENT(share) (percent_label(share).text)
 
-/* A kernel's name without C++'s noise, in at most `width` characters. */
+/* A kernel's name without C++'s parameters and noise, in at most `width` characters. */
 struct label name_label(const char *name, int32_t width);
 #define SHORT_NAME(name) (name_label(name, 60).text)

@@ -22,8 +22,9 @@ static const struct {
     {"@(cuda*Synchronize|cudaMemcpy*|aten::item|aten::_local_scalar_dense)",
      "The host waits for results before it launches more. Take .item(), .cpu() and other blocking "
      "copies off the step's path."},
-    {"*", "Overlap the host's work with the device's (--async-scheduling in vLLM), or shorten it. "
-          "Profile with stacks to see what untraced time is."},
+    {"*",
+     "Shorten the host's work, or overlap it with the device's (in a server, --async-scheduling). "
+     "A profile with stacks shows the code that is not traced."},
 };
 
 static const char *remedy_for(const struct trace *front, const cJSON *host) {
