@@ -10,7 +10,8 @@ RUN deploy/prepare-image build && make install DESTDIR=/staged
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS cuda-build
 WORKDIR /src
 COPY . .
-RUN deploy/prepare-image build cuda-cupti-dev-13-0 cuda-nvtx-13-0 && make install DESTDIR=/staged
+RUN deploy/prepare-image build cuda-cupti-dev-13-0 cuda-nvtx-13-0 && \
+    make build/rankscope-cuda.so install DESTDIR=/staged
 
 FROM nvidia/cuda:13.0.2-runtime-ubuntu24.04 AS cuda
 COPY deploy/prepare-image deploy/cluster-node /usr/local/bin/

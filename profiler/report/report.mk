@@ -2,7 +2,7 @@
 .PHONY: test-page lint-page
 
 # The browser's code is ES modules, which become one script by losing their import lines. So no two
-# share a top-level name, only main.js uses another module as it loads, and it comes last.
+# share a top-level name, and only main.js, which comes last, needs another's constants as it loads.
 ASSETS := profiler/report/assets
 assets = $(filter-out %/main.js,$(foreach folder,$(1),$(call find,$(ASSETS)/$(folder),$(2))))
 BUNDLES := build/report/report.js build/report/page.js build/report/style.css

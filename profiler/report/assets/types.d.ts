@@ -1,4 +1,4 @@
-// What the server sends, as far as the page reads it: see docs/analysis.md and docs/trace-format.md.
+// What the server sends, as far as the page reads it: docs/analysis.md and docs/trace-format.md.
 
 type Child = Node | string | null | undefined | false;
 type Attributes = Record<string, string | number | boolean | undefined | ((event: any) => void)>;

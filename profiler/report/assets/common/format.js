@@ -1,6 +1,6 @@
 // Numbers as people read them. A value that is not known is a dash.
 
-const UNKNOWN = "–";
+export const UNKNOWN = "–";
 
 /**
  * Three significant digits, or all of a whole part that is longer.

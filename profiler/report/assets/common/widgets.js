@@ -1,12 +1,13 @@
 // The pieces that several views share.
 import { html } from "./dom.js";
+import { UNKNOWN } from "./format.js";
 
 /**
  * @template Row
  * @typedef {object} Column
  * @property {Child} title
  * @property {(row: Row) => Child | Child[]} cell
- * @property {"text" | "name" | "wide"} [kind] a number unless given; the last two take the spare width
+ * @property {"text" | "name" | "wide"} [kind] a number if left out; name and wide take spare width
  */
 
 const FOLDED_ROWS = 12;
@@ -49,13 +50,16 @@ export function traceName(name) {
 }
 
 /**
- * Shows the first rows, and the rest on request.
+ * Shows the first rows, and the rest on request. Leaves out a column of which nothing is known.
  * @template Row
  * @param {Row[]} rows the most important first
- * @param {Column<Row>[]} columns
+ * @param {Column<Row>[]} allColumns
  * @param {(a: Row, b: Row) => number} [order] of the rows that are shown
  */
-export function table(rows, columns, order = () => 0) {
+export function table(rows, allColumns, order = () => 0) {
+  const columns = allColumns.filter(({ cell }) =>
+    rows.some((row) => (cell(row) || UNKNOWN) !== UNKNOWN),
+  );
   /** @param {Row} row */
   const line = (row) =>
     html(

@@ -14,7 +14,7 @@ const DETAILS = [
 ];
 
 export class Controls {
-  /** @param {(id?: string) => Promise<void>} onChange given the id of a profile that was just written */
+  /** @param {(id?: string) => Promise<void>} onChange gets the id of a profile just written */
   constructor(onChange) {
     this.onChange = onChange;
     this.isCalling = false;

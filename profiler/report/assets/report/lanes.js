@@ -15,7 +15,7 @@ import { STATES } from "./ranks.js";
  * @property {string} label
  * @property {number} height
  * @property {(painter: Painter) => void} draw
- * @property {(painter: Painter, time_us: number, y: number) => string[]} describe what is at a point
+ * @property {(painter: Painter, time_us: number, y: number) => string[]} describe a point
  */
 
 const MAX_SPAN_ROWS = 3;
@@ -45,7 +45,14 @@ function stepsLane(steps) {
     height,
     draw(painter) {
       for (const [number, start_us, duration_us, phase] of steps) {
-        painter.block(start_us, duration_us, 0, height, phase, `${number} ${phase}`);
+        painter.block(
+          start_us,
+          duration_us,
+          0,
+          height,
+          phase,
+          phase === "other" ? `${number}` : `${number} ${phase}`,
+        );
       }
     },
     describe(_, time_us) {

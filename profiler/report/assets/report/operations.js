@@ -24,23 +24,19 @@ export function stepsSection(phases) {
 
 /** @param {Operation[]} operations */
 export function operationsSection(operations) {
-  /** @type {import("../common/widgets.js").Column<Operation>[]} */
-  const rates = [
-    { title: "GB/s", cell: (row) => formatNumber(row.gb_per_s) },
-    { title: "GFLOP/s", cell: (row) => formatNumber(row.gflop_per_s) },
-    { title: "Of ceiling", cell: (row) => formatShare(row.of_ceiling) },
-    { title: "Bound by", kind: "text", cell: (row) => row.bound },
-  ];
   const grid = table(operations, [
     { title: "Operation", kind: "name", cell: (row) => traceName(row.name) },
-    { title: "Phase", kind: "text", cell: (row) => swatch(row.phase) },
+    { title: "Phase", kind: "text", cell: (row) => row.phase !== "other" && swatch(row.phase) },
     { title: "Share", cell: (row) => shareMeter(row.share) },
     { title: "Time", cell: (row) => formatDuration(row.time_us) },
     { title: "Calls", cell: (row) => formatNumber(row.count) },
     { title: "Mean", cell: (row) => formatDuration(row.mean_us) },
-    ...(operations.some((row) => row.gb_per_s || row.gflop_per_s) ? rates : []),
+    { title: "GB/s", cell: (row) => formatNumber(row.gb_per_s) },
+    { title: "GFLOP/s", cell: (row) => formatNumber(row.gflop_per_s) },
+    { title: "Of ceiling", cell: (row) => formatShare(row.of_ceiling) },
+    { title: "Bound by", kind: "text", cell: (row) => row.bound },
   ]);
-  return operations.length > 0 && section("Operations", "a rank's, averaged over ranks", grid);
+  return operations.length > 0 && section("Operations", "averaged over ranks", grid);
 }
 
 /** @param {Collective} collective */

@@ -4,7 +4,7 @@ import { formatNumber, formatShare } from "../common/format.js";
 import { note, section, swatch, tint, withTooltip } from "../common/widgets.js";
 
 /** @typedef {{ intensity: number, gflop_per_s: number, operation: Operation }} RoofPoint */
-/** @typedef {{ low: number, high: number, powers: number[], at: (value: number) => number }} LogScale */
+/** @typedef {ReturnType<typeof logScale>} LogScale */
 
 const PLOT = { width: 960, height: 340, left: 60, right: 945, top: 14, bottom: 298 };
 const LABELLED_POINTS = 10;

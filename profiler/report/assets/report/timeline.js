@@ -39,7 +39,10 @@ export class TimelineView {
   }
 
   makeToolbar() {
-    const windows = this.timeline.windows.map((window) =>
+    const parts = this.timeline.windows.filter(
+      ({ start_us, end_us }) => end_us - start_us < 0.99 * this.whole.end_us,
+    );
+    const windows = parts.map((window) =>
       button(window.label, () => this.show(window), { title: "Every operation is shown here" }),
     );
     return html(
