@@ -35,8 +35,8 @@ struct parser {
 
 /* --- Values */
 
-static bool is_one_of(const char *text, const char *choices,
-                      int (*compare)(const char *, const char *, size_t)) {
+bool flags_is_one_of(const char *text, const char *choices,
+                     int (*compare)(const char *, const char *, size_t)) {
     for (const char *choice = choices; *choice;) {
         size_t length = strcspn(choice, "|");
         if (length == strlen(text) && compare(choice, text, length) == 0) {
@@ -49,7 +49,7 @@ static bool is_one_of(const char *text, const char *choices,
 
 static bool read_text(const struct flag *flag, const char *text, const char **value,
                       struct error *error) {
-    if (flag->choices && !is_one_of(text, flag->choices, strncmp)) {
+    if (flag->choices && !flags_is_one_of(text, flag->choices, strncmp)) {
         return FAIL(error, "expected one of %s, not '%s'", flag->choices, text);
     }
     *value = text;
@@ -65,8 +65,8 @@ static bool read_word(const struct flag *flag, const char *text, struct flag_wor
 }
 
 static bool read_switch(const char *text, bool *value, struct error *error) {
-    *value = is_one_of(text, "1|true|yes|on", strncasecmp);
-    return *value || is_one_of(text, "0|false|no|off", strncasecmp) ||
+    *value = flags_is_one_of(text, FLAG_ON_WORDS, strncasecmp);
+    return *value || flags_is_one_of(text, FLAG_OFF_WORDS, strncasecmp) ||
            FAIL(error, "expected 1/0, true/false, yes/no or on/off, not '%s'", text);
 }
 
@@ -167,13 +167,12 @@ static struct slot *find_slot(struct parser *parser, const char *word, size_t le
     return NULL;
 }
 
-/* A negative number and a lone `-` are values. */
-static bool is_flag(const char *word) {
+bool flags_is_flag(const char *word) {
     return word[0] == '-' && (word[1] == '-' || isalpha(word[1]));
 }
 
 static const char *take_value(struct parser *parser) {
-    return parser->next < parser->end && !is_flag(*parser->next) ? *parser->next++ : NULL;
+    return parser->next < parser->end && !flags_is_flag(*parser->next) ? *parser->next++ : NULL;
 }
 
 static bool give(struct slot *slot, const char *text, struct error *error) {
@@ -285,7 +284,7 @@ bool flags_parse(const struct flag_command *command, int argc, char **argv, void
     }
     while (parser.next < parser.end) {
         const char *word = *parser.next++;
-        if (!(is_flag(word) ? read_flag : read_positional)(&parser, word, error)) {
+        if (!(flags_is_flag(word) ? read_flag : read_positional)(&parser, word, error)) {
             return false;
         }
     }
@@ -359,7 +358,7 @@ static void print_help(const struct flag_command *command) {
 bool flags_read(const struct flag_command *command, int argc, char **argv, void *values,
                 int *exit_status) {
     for (int i = 1; i < argc; i++) {
-        if (is_one_of(argv[i], "--help|-h", strncmp)) {
+        if (flags_is_one_of(argv[i], "--help|-h", strncmp)) {
             print_help(command);
             *exit_status = EXIT_SUCCESS;
             return false;

@@ -10,6 +10,9 @@
 
 #include <stddef.h>
 
+#define FLAG_ON_WORDS "1|true|yes|on"
+#define FLAG_OFF_WORDS "0|false|no|off"
+
 enum {
     FLAG_MAX_WORDS = 1024, /* a shell pattern may name a trace for each rank */
     EXIT_USAGE = 2
@@ -61,6 +64,13 @@ struct flag_command {
     const char *positional;          /* the flag that bare words set, or NULL */
     const struct flag_group *groups; /* ends with a row that has no title */
 };
+
+/* A negative number and a lone `-` are values. */
+bool flags_is_flag(const char *word);
+
+/* `choices` stand between bars; `compare` is strncmp or strncasecmp. */
+bool flags_is_one_of(const char *text, const char *choices,
+                     int (*compare)(const char *, const char *, size_t));
 
 /* Fills `values` from the words after `argv[0]`. An error names the flag or the variable. */
 MUST_CHECK bool flags_parse(const struct flag_command *command, int argc, char **argv, void *values,

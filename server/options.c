@@ -3,6 +3,7 @@
 #include "engine/base/clock.h"
 #include "engine/base/log.h"
 #include "engine/base/utf8.h"
+#include "server/vllm/launch_line.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -23,8 +24,8 @@ static const struct flag http_flags[] = {
      .help = "Sites whose pages may call the API, as words or a JSON list; * is any."},
     {"served-model-name", SERVE(model.served_names), .type = FLAG_WORDS, .value_name = "NAME...",
      .help = "The model's names in the API, instead of MODEL. Replies carry the first."},
-    {"max-waiting-requests", SERVE(max_waiting_requests), .type = FLAG_INT32,
-     .default_text = "4096", .minimum = 1,
+    {"max-waiting-requests", "--max-num-queued-reqs", SERVE(max_waiting_requests),
+     .type = FLAG_INT32, .default_text = "4096", .minimum = 1,
      .help = "While this many sequences wait to run, new requests get 429."},
     {"disable-log-stats", SERVE(disable_log_stats), .type = FLAG_SWITCH,
      .help = "Do not log throughput, the queue and KV use every ten seconds under load."},
@@ -119,8 +120,9 @@ static const struct flag scheduler_flags[] = {
      .help = "The most tokens in one step. Left out, the engine chooses."},
     {"block-size", MODEL(engine.block_size), .type = FLAG_INT32,
      .help = "Tokens in a block of the KV cache. Left out, the engine chooses."},
-    {"gpu-memory-utilization", MODEL(engine.gpu_memory_share), .type = FLAG_DOUBLE,
-     .default_text = "0.9", .minimum = 0.001, .maximum = 1, .value_name = "SHARE",
+    {"gpu-memory-utilization", "--device-memory-utilization", MODEL(engine.gpu_memory_share),
+     .type = FLAG_DOUBLE, .default_text = "0.9", .minimum = 0.001, .maximum = 1,
+     .value_name = "SHARE",
      .help = "How much of its GPU's memory a rank takes; the KV cache gets what the model leaves."},
     {"kv-cache-memory-bytes", MODEL(engine.kv_cache_bytes), .type = FLAG_SIZE64,
      .help = "The size of each rank's KV cache, such as 2G. Left out, the engine chooses."},
@@ -133,8 +135,8 @@ static const struct flag scheduler_flags[] = {
      .help = "Spread a long prompt over steps, so that other streams keep flowing."},
     {"async-scheduling", MODEL(async_scheduling), .type = FLAG_SWITCH, .default_text = "on",
      .help = "Handle a step's output while the ranks run the next."},
-    {"num-scheduler-steps", MODEL(scheduler_steps), .type = FLAG_INT32, .default_text = "1",
-     .minimum = 1, .maximum = MAX_QUEUE_DEPTH,
+    {"num-scheduler-steps", "--async-scheduling-depth", MODEL(scheduler_steps), .type = FLAG_INT32,
+     .default_text = "1", .minimum = 1, .maximum = MAX_QUEUE_DEPTH,
      .help = "Plan this many steps ahead. Arrivals and cancels take effect within that many."},
     {0},
 };
@@ -261,7 +263,7 @@ static bool check_names(const struct model_options *options) {
 bool serve_options_read(int argc, char **argv, struct serve_options *options, int *exit_status) {
     *options = (struct serve_options){.model.seed = OPTION_UNSET};
     *exit_status = EXIT_USAGE;
-    return flags_read(&serve_command, argc, argv, options, exit_status) &&
+    return launch_line_read(&serve_command, argc, argv, options, exit_status) &&
            settle(&options->model) && check_names(&options->model);
 }
 
@@ -273,7 +275,7 @@ bool generate_options_read(int argc, char **argv, struct generate_options *optio
                                          .temperature = OPTION_UNSET,
                                          .top_p = OPTION_UNSET};
     *exit_status = EXIT_USAGE;
-    if (!flags_read(&generate_command, argc, argv, options, exit_status)) {
+    if (!launch_line_read(&generate_command, argc, argv, options, exit_status)) {
         return false;
     }
     if (!options->prompts_path) {

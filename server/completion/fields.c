@@ -1,5 +1,6 @@
 #include "server/completion/fields.h"
 
+#include "server/flags.h"
 #include "server/text/stop_strings.h"
 
 #include <float.h>
@@ -297,12 +298,8 @@ const struct field request_fields[] = {
 static bool check_harmless(const struct field *field, const cJSON *value, struct error *error) {
     char spelling[32];
     bool is_short = cJSON_PrintPreallocated((cJSON *)value, spelling, sizeof spelling, false);
-    for (const char *harmless = field->harmless; is_short && *harmless;) {
-        size_t length = strcspn(harmless, "|");
-        if (length == strlen(spelling) && memcmp(harmless, spelling, length) == 0) {
-            return true;
-        }
-        harmless += length + (harmless[length] == '|');
+    if (is_short && flags_is_one_of(spelling, field->harmless, strncmp)) {
+        return true;
     }
     return FAIL(error, "not supported; leave it out%s%s", *field->harmless ? ", or send " : "",
                 field->harmless);

@@ -4,7 +4,7 @@ from support.schemas import CheckedServer
 
 @pytest.fixture(scope="session")
 def front(tiny_model):
-    """One server for the tests that need no flag. Its tokenizer adds BOS, and so does its template."""
+    """For the tests that need no flag. Its tokenizer adds BOS, and so does its template."""
     flags = ["--served-model-name", "tiny", "alias", "--max-model-len", 256]
     with CheckedServer(tiny_model("llama3"), *flags) as server:
         yield server

@@ -52,11 +52,18 @@ def validate(value, schema: dict, document: dict) -> None:
     jsonschema.Draft202012Validator(schema | {"components": document["components"]}).validate(value)
 
 
+def find_operation(method: str, path: str) -> dict | None:
+    for pattern, operations in OURS["paths"].items():
+        if re.fullmatch(re.sub(r"{\w+}", "[^/]+", pattern), path):
+            return operations.get(method.lower())
+    return None
+
+
 def check_reply(method: str, path: str, reply: Reply) -> None:
     assert reply.headers["X-Request-Id"]
     content_type = reply.headers["Content-Type"] and reply.headers.get_content_type()
     is_stream = content_type == "text/event-stream"
-    if operation := OURS["paths"].get(path, {}).get(method.lower()):
+    if operation := find_operation(method, path):
         content = resolve(operation["responses"][str(reply.status)]).get("content")
         schema = content and content[content_type]["schema"]
     else:

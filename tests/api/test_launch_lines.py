@@ -1,0 +1,203 @@
+"""Flags and variables, and launch lines as they are published for `vllm serve`."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from support.models import write_json
+from support.schemas import CheckedServer, saying
+from support.server import BINARY, SANITIZED_BINARY, Server
+
+# Each line follows `vllm serve MODEL`. Then: the flags that it warns of, its name and its context.
+WORKING = [
+    ("--dtype auto --api-key token-abc123 --max-model-len auto", "", None, 2048),
+    (
+        "--host 127.0.0.1 --tensor-parallel-size 2 --gpu-memory-utilization 0.95 "
+        "--max-model-len 1K --served-model-name llama --disable-log-requests",
+        "enable-log-requests",
+        "llama",
+        1024,
+    ),
+    (
+        "--enable-auto-tool-choice --tool-call-parser hermes --trust-remote-code "
+        "--default-chat-template-kwargs.enable_thinking=false --max-model-len -1",
+        "",
+        None,
+        2048,
+    ),
+    (
+        "--block_size 64 --max_num_seqs 32 --num_scheduler_steps 10 --max_model_len=512",
+        "",
+        None,
+        512,
+    ),
+    (
+        "--swap-space 16 --disable-log-stats --use-v2-block-manager --enable-chunked-prefill False "
+        "--max-seq-len-to-capture 16384 --distributed-executor-backend mp --tensor-parallel 2",
+        "swap-space use-v2-block-manager max-seq-len-to-capture distributed-executor-backend",
+        None,
+        2048,
+    ),
+    (
+        "--no-enable-prefix-caching --async-scheduling -O3 -cc.cudagraph_mode=PIECEWISE -pp 1 "
+        "--cudagraph-capture-sizes 1 2 4 --max-num-batched-tokens 8192 --kv-cache-dtype auto",
+        "optimization-level compilation-config pipeline-parallel-size cudagraph-capture-sizes "
+        "kv-cache-dtype",
+        None,
+        2048,
+    ),
+    (
+        "--served-model-name chat default --uvicorn-log-level warning --enforce-eager "
+        """--allowed-origins '["*"]' --limit-mm-per-prompt '{"image": 0}' --quantization None """
+        "--enable-prompt-tokens-details --generation-config vllm --no-enable-lora --seed 42",
+        "uvicorn-log-level limit-mm-per-prompt enable-prompt-tokens-details enable-lora",
+        "chat",
+        2048,
+    ),
+]
+
+# Then: each flag that is refused, and a word of its remedy.
+REFUSED = [
+    (
+        "--enable-lora --lora-modules sql=./sql chat=./chat --max-lora-rank 64 -q awq",
+        {"enable-lora": "merge", "lora-modules": "merge", "quantization": "int8"},
+    ),
+    (
+        "-tp 8 --pipeline-parallel-size 2 -dp 4 --enable-expert-parallel --kv-cache-dtype fp8 "
+        """--speculative-config '{"method": "ngram"}' --dtype float32""",
+        {
+            "pipeline-parallel-size": "-tp",
+            "data-parallel-size": "load balancer",
+            "kv-cache-dtype": "leave it out",
+            "speculative-config": "leave it out",
+            "dtype": "bfloat16",
+        },
+    ),
+    (
+        "--tokenizer_mode mistral --config_format mistral --load_format mistral "
+        "--tool-call-parser mistral --ssl-keyfile key.pem --reasoning-parser qwen3",
+        {
+            "tokenizer-mode": "--tokenizer",
+            "config-format": "config.json",
+            "load-format": "safetensors",
+            "tool-call-parser": "hermes",
+            "ssl-keyfile": "proxy",
+            "reasoning-parser": "content",
+        },
+    ),
+]
+
+
+def fail(*words, env=None, status=2) -> list[str]:
+    """The error lines of a launch that must fail."""
+    command = [str(word) for word in (SANITIZED_BINARY, "serve", "--port=0", *words)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=60, env=os.environ | (env or {})
+    )
+    assert result.returncode == status and "Sanitizer" not in result.stderr, result.stderr
+    return re.findall(r"^ERROR \S+ \S+ (.*)", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("line", "ignored", "name", "context"), WORKING, ids=range(len(WORKING)))
+def test_a_published_line_serves(tiny_model, line, ignored, name, context):
+    key = {"Authorization": "Bearer token-abc123"}
+    with Server(tiny_model(), *shlex.split(line)) as server:
+        model = server.get("/v1/models", key).json()["data"][0]
+        assert (model["id"], model["max_model_len"]) == (name or str(tiny_model()), context)
+        assert server.post("/v1/completions", {"prompt": "hi", "max_tokens": 1}, key).status == 200
+        assert re.findall(r"--(\S+) is ignored: ", server.log) == ignored.split()
+
+
+@pytest.mark.parametrize(("line", "remedies"), REFUSED, ids=range(len(REFUSED)))
+def test_a_published_line_gets_all_its_refusals_at_once(line, remedies):
+    errors = fail("no/such-model", *shlex.split(line))
+    assert [re.match(r"--([\w-]+)", error)[1] for error in errors] == list(remedies)
+    assert all(word in error for word, error in zip(remedies.values(), errors, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "words"),
+    [
+        ("", {}, "no model"),
+        ("a b", {}, "unexpected argument 'b'"),
+        ("a --prot 80", {}, "unknown flag --prot"),
+        ("a --max 5", {}, "unknown flag --max"),
+        ("a --port", {}, "--port needs a value"),
+        ("a --port 70000", {}, "--port: expected at most 65535"),
+        ("a -tp two", {}, "--tensor-parallel-size: expected a whole number"),
+        ("a --enforce-eager=maybe", {}, "--enforce-eager: expected 1/0"),
+        ("a --enable-auto-tool-choice", {}, "--tool-call-parser"),
+        ("a --no-async-scheduling --num-scheduler-steps 4", {}, "leave one of them out"),
+        ("a", {"RANKSCOPE_ENABLE_PREFIX_CACHING": "2"}, "RANKSCOPE_ENABLE_PREFIX_CACHING"),
+        ("a", {"RANKSCOPE_MAX_MODEL_LEN": "4kb"}, "RANKSCOPE_MAX_MODEL_LEN"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(line, env, words):
+    (error,) = fail(*line.split(), env=env)
+    assert words in error
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--allowed-origins", "example.com"),
+        ("--allowed-origins", "[1]"),
+        ("--default-chat-template-kwargs", "[]"),
+        ("--override-generation-config", '{"top_p": 2}'),
+        ("--generation-config", "/no/such/folder"),
+    ],
+)
+def test_a_bad_value_that_is_found_later_names_its_flag(tiny_model, flag, value):
+    (error,) = fail(tiny_model(), flag, value, "--threads=1", status=1)
+    assert error.startswith(flag)
+
+
+def test_a_flag_beats_its_variable(tiny_model):
+    env = {
+        "RANKSCOPE_MAX_MODEL_LEN": "99",
+        "RANKSCOPE_BLOCK_SIZE": "32",
+        "RANKSCOPE_ENABLE_PREFIX_CACHING": "Off",
+        "RANKSCOPE_SERVED_MODEL_NAME": "",
+    }
+    with Server(tiny_model(), "--block-size=64", env=env) as server:
+        model = server.get("/v1/models").json()["data"][0]
+        assert (model["id"], model["max_model_len"]) == (str(tiny_model()), 99)
+        pattern = 'block_size="64".*enable_prefix_caching="False"'
+        assert re.search(pattern, server.get("/metrics").text)
+
+
+def test_where_sampling_defaults_come_from(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+    write_json(folder / "generation_config.json", {"top_k": 1, "max_new_tokens": 5})
+
+    def outputs(*flags):
+        with Server(folder, *flags) as server:
+            reply = server.complete("hi", temperature=9, n=4, seed=1, ignore_eos=True)
+        distinct = len({choice["text"] for choice in reply["choices"]})
+        return distinct, reply["usage"]["completion_tokens"] // 4
+
+    assert outputs() == (1, 5)
+    assert outputs("--generation-config", "vllm") == (4, 16)
+    dotted = "--override-generation-config."
+    assert outputs(dotted + "top_k", 0, dotted + "max_new_tokens=7") == (4, 7)
+
+
+def test_with_no_tokenizer_only_ids_are_served(tiny_model):
+    with CheckedServer(tiny_model("llama3"), "--skip-tokenizer-init") as server:
+        choice = server.complete([1], return_token_ids=True, logprobs=1, **saying(7, 8))["choices"][
+            0
+        ]
+        assert (choice["text"], choice["token_ids"]) == ("", [7, 8])
+        for path in "/v1/completions", "/tokenize", "/detokenize":
+            assert "no tokenizer" in server.refusal(path, {"prompt": "hi"})["message"]
+        assert server.get("/tokenizer_info").status == 400
+
+
+def test_help_wins_over_everything_else():
+    result = subprocess.run(
+        [BINARY, "serve", "--enable-lora", "-h"], capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "--tensor-parallel-size, -tp N" in result.stdout
