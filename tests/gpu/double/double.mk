@@ -8,7 +8,8 @@ DOUBLE_OBJECTS := $(patsubst %,build/asan/%.o,$(basename $(filter-out $(DOUBLE)/
 CUDA_ON_DOUBLE := $(CUDA_BACKEND_SOURCES:%.c=build/asan/%.o) $(DOUBLE_OBJECTS)
 DOUBLE_NAMES := $(addprefix build/double/,libcuda.so.1 libcupti.so.13 libnvidia-ml.so.1)
 
-$(foreach kind,asan lint,build/$(kind)/$(DOUBLE)/%): FILE_FLAGS := $(CUDA_INCLUDES) -fPIC
+$(foreach kind,asan lint,build/$(kind)/$(DOUBLE)/% build/$(kind)/tests/gpu/test_%): \
+    FILE_FLAGS := $(CUDA_INCLUDES) -fPIC
 
 build/double/base/%.o: %.c | build/packages/test
 	@mkdir -p $(@D) && echo 'CC $< (sanitized, for a module)'
@@ -29,9 +30,13 @@ build/double/rankscope: build/asan/rankscope | build/double/rankscope-cuda.so $(
 	@ln -f $< $@
 
 build/double/test_double: build/asan/$(DOUBLE)/test_double.o $(DOUBLE_OBJECTS)
-	@$(CC) $(SANITIZE) $^ -pthread -lm -lcmocka -o $@
+build/double/test_backend: build/asan/tests/gpu/test_backend.o $(CUDA_ON_DOUBLE) \
+                           build/asan/librankscope.a
+build/double/test_%:
+	@mkdir -p $(@D)
+	@$(CC) $(SANITIZE) $^ $(LIBRARIES) -lcmocka -o $@
 
-test: build/double/rankscope build/double/test_double
+test: build/double/rankscope build/double/test_double build/double/test_backend
 
 -include $(shell find build/double -name '*.d' 2>/dev/null)
 endif
