@@ -18,7 +18,7 @@ static bool is_behind(const struct rank_position *one, const struct rank_positio
     if (one->orders_begun != other->orders_begun) {
         return (int32_t)(one->orders_begun - other->orders_begun) < 0;
     }
-    return !one->in_collective && other->in_collective;
+    return one->collective < other->collective;
 }
 
 /* The hindmost rank, if any is ahead of it. */

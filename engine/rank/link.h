@@ -73,7 +73,7 @@ struct link {
 struct rank_position {
     uint32_t orders_taken;
     uint32_t orders_begun;
-    bool in_collective;
+    int64_t collective; /* the sequence number of the one that it is in, or -1 */
 };
 
 /* From a rank to the front, on its socket. The other way, any byte asks for a position. */

@@ -3,25 +3,23 @@
 import contextlib
 import json
 import os
-import resource
 import socket
 
 import pytest
+from support.oversized import MIB, PAST_A_LIMIT, cap_memory
 from support.processes import SMALL, frozen, rank_pids, wait_until
 from support.server import SANITIZED_BINARY, Server
 from support.streams import Stream, connect
 
 BODY = {"prompt": "Hello world", "max_tokens": 8, "ignore_eos": True, "temperature": 0}
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
     flags = ["--max-num-seqs", 2, "--max-waiting-requests", 4]
     with Server(tiny_model("llama3"), *SMALL, *flags) as server:
-        # Refusing must not take memory in proportion to what was asked for.
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (768 * MIB, 768 * MIB))
+        cap_memory(server)
         yield server
 
 
@@ -43,21 +41,6 @@ def is_cut(client: socket.socket, more=b"") -> bool:
         return False
     except ConnectionError:
         return True
-
-
-PAST_A_LIMIT = {
-    "body": (lambda: b" " * (16 * MIB + 1), 413, "16 MiB"),
-    "depth": (lambda: b'{"prompt":' + b"[" * 8 * MIB, 400, "64"),
-    "values": (lambda: b'{"prompt":[' + b"1," * 7_000_000 + b"1]}", 400, "values"),
-    "choices": (lambda: BODY | {"n": 129}, 400, "128"),
-    "prompts": (lambda: BODY | {"prompt": [[1]] * 500_000}, 400, "4096"),
-    "text": (lambda: BODY | {"prompt": "the capital " * 1_300_000}, 400, "2048"),
-    "one word": (lambda: BODY | {"prompt": "a" * 15 * MIB}, 400, "2048"),
-    "ids": (lambda: BODY | {"prompt": [1] * 1_900_000}, 400, "2048"),
-    "output": (lambda: BODY | {"max_tokens": 2**31 - 1}, 400, "2048"),
-    "stops": (lambda: BODY | {"stop": ["a"] * 1_000_000}, 400, "stop"),
-    "biases": (lambda: BODY | {"logit_bias": dict.fromkeys(range(500_000), 1)}, 400, "1024"),
-}
 
 
 @pytest.mark.parametrize("case", PAST_A_LIMIT)

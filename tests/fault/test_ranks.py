@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.processes import SMALL, creep, frozen, is_alive, kill_rank, rank_pids, wait_until
 from support.server import BINARY, SANITIZED_BINARY, Server
-from support.streams import Stream
+from support.streams import Stream, connect
 
 LONG = {"prompt": "Hello world", "max_tokens": 400, "ignore_eos": True, "temperature": 0}
 SHORT = LONG | {"max_tokens": 20}
@@ -20,6 +20,14 @@ SHORT = LONG | {"max_tokens": 20}
 
 def text_of(server, body) -> str:
     return server.complete(**body)["choices"][0]["text"]
+
+
+def failure_profile(server) -> dict:
+    def written():
+        profiles = server.get("/profiles").json()["data"]
+        return [profile for profile in profiles if profile["trigger"] == "rank_failure"]
+
+    return wait_until(written, "the failure's profile is written")[0]
 
 
 @pytest.mark.parametrize("flags", [["-tp", 2], ["-tp", 1, "--num-scheduler-steps", 8]], ids=str)
@@ -72,6 +80,29 @@ def test_a_stopped_rank_is_named_and_replaced(tiny_model):
             assert text_of(server, SHORT) == expected
         assert "within 1 s (--step-timeout): rank 1 does not answer" in server.log
         assert not is_alive(victim)
+        profile = failure_profile(server)
+        assert [bool(rank["error"]) for rank in profile["ranks"]] == [False, True, False]
+        for waiting in profile["ranks"][::2]:
+            assert waiting["open_span"]["name"] == "all_reduce"
+
+
+def test_the_profile_of_a_failure_shows_the_operation_that_the_dead_rank_was_in(hanging):
+    with Server(*hanging, "--step-timeout", 600) as server:
+        (victim,) = rank_pids(server)
+        client = connect(server)
+        client.request("POST", "/v1/completions", json.dumps({"prompt": [5] * 60000}))
+
+        def is_in_attention():
+            (rank,) = server.post("/snapshot_profile", {"seconds": 0.01}).json()["ranks"]
+            return (rank["open_span"] or {}).get("name") == "attention"
+
+        wait_until(is_in_attention, "the first layer's attention has begun")
+        os.kill(victim, signal.SIGSEGV)
+        (rank,) = failure_profile(server)["ranks"]
+        assert rank["open_span"] == {"name": "attention", "step": 1, "layer": 0}
+        assert "Segmentation fault" in rank["error"]
+        server.process.kill()
+        server.process.wait()
 
 
 def test_a_rank_whose_step_loop_hangs_is_named_by_where_the_others_wait(tiny_model):
@@ -88,6 +119,21 @@ def test_a_rank_whose_step_loop_hangs_is_named_by_where_the_others_wait(tiny_mod
         assert os.WIFSIGNALED(os.waitpid(victim, 0)[1])
         assert stream.text() == expected
         assert "rank 2 never arrived" in server.log
+
+
+def test_ranks_under_a_wrapper_are_replaced_and_leave_nothing(tiny_model, tmp_path):
+    wrapper = tmp_path / "nsys"
+    wrapper.write_text(f'#!/bin/bash\n"${{@: -4}}"\necho $? >> {tmp_path}/statuses\n')
+    wrapper.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with Server(tiny_model(), *SMALL, "-tp", 2, "--workers-use-nsight", env=env) as server:
+        expected = text_of(server, SHORT)
+        stopped, killed = rank_pids(server)
+        os.kill(stopped, signal.SIGSTOP)  # so closing its socket will not end it
+        os.kill(killed, signal.SIGKILL)
+        assert text_of(server, SHORT) == expected
+        assert "rank 1 (pid" in server.log
+    assert (tmp_path / "statuses").read_text().split() == ["137", "137", "0", "0"]
 
 
 @pytest.fixture

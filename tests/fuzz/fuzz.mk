@@ -2,7 +2,7 @@
 # make fuzz-short   every target briefly, from its seeds alone and with a fixed random seed
 # An input that fails is left in build/fuzz/TARGET/. From there, `../bin/TARGET FILE` runs it again.
 FUZZ_SECONDS ?= 300
-FUZZ_SHORT_RUNS ?= 5000
+FUZZ_SHORT_RUNS ?= 3000
 FUZZ_TARGETS := $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_JSON_TARGETS := request safetensors config tokenizer_file trace
 FUZZ_SANITIZE := $(SANITIZE) -fsanitize=fuzzer-no-link

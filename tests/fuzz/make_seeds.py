@@ -1,10 +1,11 @@
 """make_seeds.py FOLDER: writes each fuzz target's first inputs, and the files that targets load."""
 
+import gzip
 import json
 import sys
 from pathlib import Path
 
-from support import jinja_cases, models
+from support import jinja_cases, models, traces
 
 FUNCTION = {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
@@ -99,6 +100,14 @@ def templates() -> list:
     return [models.CHAT_TEMPLATE, *jinja_cases.WORKING, *faulty]
 
 
+def trace_files() -> list:
+    """fuzz_trace loads the first two. Those in traces/ are three steps of the tiny model."""
+    folder = Path(__file__).parent / "traces"
+    own = [(folder / f"{name}.json").read_bytes() for name in ["rank-0", "front", "rank-1"]]
+    _, simulated = traces.Simulation(steps=1, host_us=lambda rank, step: 50).run()
+    return [*own, simulated, simulated["traceEvents"], gzip.compress(own[2], mtime=0)]
+
+
 SEEDS = {
     "request": requests,
     "safetensors": headers,
@@ -106,6 +115,7 @@ SEEDS = {
     "tokenizer_file": tokenizers,
     "text": lambda: ["Hello the  world's 1234\r\n", "<s>e\u0301 각 世界 🙂 <x> <|endoftext|>▁"],
     "jinja": templates,
+    "trace": trace_files,
     "tool_calls": lambda: [
         'So.\n<tool_call>\n{"name": "look", "arguments": {"at": ["é}\\""]}}\n</tool_call> <tool',
         '<|python_tag|>{"name": "look", "parameters": {"at": 1}}; {"name": "b", "parameters": {}}',

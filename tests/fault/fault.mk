@@ -1,0 +1,44 @@
+# make soak         ten minutes of overload, hang-ups, profiles and dying ranks
+# make soak-short   half a minute of the same, under AddressSanitizer
+# make tsan         the threads' tests and a short soak, under ThreadSanitizer
+# make scaling      what ten times the input costs, and how soon too much is refused
+.PHONY: soak soak-short tsan scaling
+
+SOAK := PYTHONPATH=tests $(VENV)/bin/python -u tests/fault/soak.py
+# A sanitizer holds on to freed memory; AddressSanitizer reports leaks by itself.
+SHORT_SOAK := $(SOAK) --seconds 20 --kills 4 --no-check-memory
+
+soak: build/rankscope $(VENV)/installed
+	$(SOAK) $(ARGS)
+
+soak-short: build/rankscope build/asan/rankscope $(VENV)/installed
+	$(SHORT_SOAK) --binary build/asan/rankscope --connections 200
+
+scaling: build/rankscope $(VENV)/installed
+	$(VENV)/bin/pytest --quiet tests/fault/check_scaling.py
+
+# It cannot follow fences, which only the event ring uses.
+TSAN := -O1 -g -fsanitize=thread -Wno-tsan
+
+build/tsan/%.o: %.c | build/packages/test
+	@mkdir -p $(@D) && echo 'CC $< (for ThreadSanitizer)'
+	@$(CC) $(LANGUAGE) $(TSAN) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+-include $(shell find build/tsan -name '*.d' 2>/dev/null)
+
+build/tsan/librankscope.a: $(SOURCES:%.c=build/tsan/%.o)
+
+build/tsan/rankscope: build/tsan/server/main.o
+build/tsan/test_threads: build/tsan/tests/unit/test_threads.o
+build/tsan/rankscope build/tsan/test_threads: build/tsan/librankscope.a
+	@$(CC) $(TSAN) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lcmocka -o $@
+
+tsan: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/fault/tsan_suppressions
+tsan: build/rankscope build/tsan/rankscope build/tsan/test_threads $(VENV)/installed
+	build/tsan/test_threads
+	$(SHORT_SOAK) --binary build/tsan/rankscope --connections 30 --threads 2 --step-timeout 15
+
+test: build/full_disk.so
+
+build/full_disk.so: tests/fault/full_disk.c | build/packages/build
+	@$(CC) $(LANGUAGE) $(WARNINGS) -shared -fPIC $< -ldl -o $@
