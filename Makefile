@@ -111,7 +111,8 @@ test: $(C_TESTS) $(DRIVERS) build/rankscope build/asan/rankscope $(VENV)/install
 
 # --- Lint
 
-C_FILES := $(call find,engine profiler server tests,*.[ch]) $(call find,engine,*.inc)
+C_FILES := $(call find,engine profiler server tests,*.[ch]) $(call find,engine,*.inc) \
+           $(call find,engine,*.cu) $(call find,engine,*.cuh)
 TIDIED := $(patsubst %.c,build/lint/%.ok,$(filter %.c,$(C_FILES)))
 
 build/lint/%.ok: %.c $(filter-out %.c,$(C_FILES)) .clang-tidy | build/packages/lint

@@ -68,6 +68,7 @@ static const struct linear_case {
     {6, 400, 50, ACTIVATION_GATED_SILU, false, PRECISION_NATIVE},
     {1, 64, 96, ACTIVATION_GATED_SILU, true, PRECISION_NATIVE},
     {13, 800, 34, ACTIVATION_GATED_SILU, true, PRECISION_NATIVE},
+    {2, 8, 2104, ACTIVATION_GATED_SILU, true, PRECISION_NATIVE},
     {97, 34, 130, ACTIVATION_GELU, false, PRECISION_NATIVE},
     {RIG_ROWS, 48, 72, ACTIVATION_NONE, true, PRECISION_NATIVE},
 };
@@ -159,7 +160,8 @@ static const struct norm_case {
     bool adds;
 } NORM_CASES[] = {
     {1, 576, NORM_RMS, true},    {35, 70, NORM_RMS, false}, {3, 4096, NORM_RMS, true},
-    {17, 766, NORM_LAYER, true}, {2, 6, NORM_LAYER, false},
+    {17, 766, NORM_LAYER, true}, {2, 6, NORM_LAYER, false}, {2, 8200, NORM_LAYER, true},
+    {1, 16384, NORM_RMS, true},
 };
 
 static void check_norm_row(const struct rig *rig, const struct norm_case *c, float epsilon,

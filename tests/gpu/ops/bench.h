@@ -1,0 +1,41 @@
+/* The kernels with no back end around them, for what the shared cases cannot reach: buckets with
+ * padding, large batches, long rows, and a large vocabulary in several ranks' shards. */
+#pragma once
+
+#include "engine/backend/cuda/kernels/kernels.h"
+#include "tests/support/unit.h"
+
+enum {
+    BENCH_BUFFERS = 12
+};
+
+/* The same bytes on both sides, all ones (NaN) at first. */
+struct mirror {
+    void *host;
+    void *device;
+    int64_t bytes;
+};
+
+struct bench {
+    struct kernel_context context;
+    struct plan *plan;      /* on the host */
+    struct sample *samples; /* on the host */
+    struct dice dice;
+    int32_t mirror_count;
+    struct mirror mirrors[BENCH_BUFFERS];
+};
+
+/* Takes what `context` fixes before kernels_workspace_bytes(). */
+struct bench *bench_create(struct kernel_context context);
+void bench_destroy(struct bench *bench);
+
+struct mirror bench_mirror(struct bench *bench, int64_t bytes);
+
+/* Uploads every mirror, and prepares a step of the plan's size and `padding` more rows. */
+void bench_begin(struct bench *bench, int32_t padding);
+/* Downloads every mirror. */
+void bench_finish(struct bench *bench);
+
+void case_batched_attention(void **state);
+void case_sharded_sampler(void **state);
+void case_greedy_feedback(void **state);
