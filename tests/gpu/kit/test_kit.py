@@ -1,0 +1,66 @@
+"""The packed kit, moved away from the checkout. No test here lets it see a GPU."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.server import ROOT
+
+PACKED = ROOT / "build/gpu-kit"
+
+pytestmark = pytest.mark.skipif(not PACKED.exists(), reason="built with no CUDA toolkit")
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    return shutil.copytree(PACKED, tmp_path_factory.mktemp("far away") / "kit", symlinks=True)
+
+
+def run(kit, folder, *arguments):
+    """Returns the exit status and the rows. `-I -S` leaves Python no packages and no checkout."""
+    command = [sys.executable, "-I", "-S", kit / "run", "--out", folder, *arguments]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True)
+    print(result.stdout, (folder / "log.txt").read_text())
+    rows = json.loads((folder / "results.json").read_text())
+    table = result.stdout.splitlines()[-len(rows) :]
+    assert all(line.startswith(row["name"]) for line, row in zip(table, rows, strict=True))
+    return result.returncode, {row["name"]: row["result"] for row in rows}
+
+
+@pytest.mark.parametrize("program", ["rankscope", "test_cuda"])
+def test_it_brings_its_libraries(kit, program):
+    listed = subprocess.check_output(["ldd", kit / "build" / program], text=True)
+    outside = {
+        name for name, path in re.findall(r"(\w+)\.so\S* => (.*)", listed) if str(kit) not in path
+    }
+    runtimes = {"libc", "libm", "libdl", "librt", "libpthread", "libresolv", "libgcc_s"}
+    assert outside <= runtimes | {"libcudart", "libcublasLt", "libnccl"}
+
+
+def test_with_no_gpu_nothing_passes_for_a_gpu_check(kit, tmp_path):
+    status, results = run(kit, tmp_path)
+    assert status == 1 and results.pop("GPUs") == "FAILED"
+    assert [results.pop("program"), results.pop("CUDA libraries")] == ["passed", "passed"]
+    assert list(results.values()) == ["skipped"] * 9
+
+
+def test_it_goes_on_past_a_failure(kit, tmp_path):
+    broken = shutil.copytree(kit, tmp_path / "kit", symlinks=True)
+    (broken / "build/rankscope-cuda.so").unlink()
+    status, results = run(broken, tmp_path, "--rehearse", "machine", "two-ranks", "profiles")
+    assert status == 1
+    assert results == {"program": "passed", "machine": "FAILED", "two-ranks": "skipped"} | {
+        f"profile {number} of 3": "passed" for number in (1, 2, 3)
+    }
+
+
+def test_it_keeps_to_its_time(kit, tmp_path):
+    """The recovery check must wait five seconds for a hung rank."""
+    status, results = run(kit, tmp_path, "--rehearse", "--seconds", "2", "recovery", "profiles")
+    assert status == 1 and results["recovery"] == "FAILED"
+    assert "OutOfTime" in (tmp_path / "log.txt").read_text()
