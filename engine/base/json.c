@@ -201,6 +201,20 @@ cJSON *json_read_file(const char *path, struct error *error) {
     return root;
 }
 
+bool json_read_optional(const char *directory, const char *name, cJSON **document,
+                        struct error *error) {
+    *document = NULL;
+    char path[PATH_MAX];
+    if (!path_format(path, error, "%s/%s", directory, name)) {
+        return false;
+    }
+    if (!file_exists(path)) {
+        return true;
+    }
+    *document = json_read_file(path, error);
+    return *document != NULL;
+}
+
 const cJSON *json_get(const cJSON *object, const char *name) {
     const cJSON *member =
         cJSON_IsObject(object) ? cJSON_GetObjectItemCaseSensitive(object, name) : NULL;

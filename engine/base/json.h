@@ -21,6 +21,10 @@ MUST_CHECK cJSON *json_parse(const char *text, size_t length, struct error *erro
 /* As json_parse, for a file of up to 256 MiB; errors name the path. */
 MUST_CHECK cJSON *json_read_file(const char *path, struct error *error);
 
+/* The same for `directory`/`name`; a file that is not there gives true and NULL. */
+MUST_CHECK bool json_read_optional(const char *directory, const char *name, cJSON **document,
+                                   struct error *error);
+
 /* The member with exactly this name; NULL where it is absent or null, or `object` is no object. */
 const cJSON *json_get(const cJSON *object, const char *name);
 

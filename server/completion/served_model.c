@@ -51,18 +51,6 @@ static bool load_text(struct served_model *model, struct error *error) {
                               &model->chat_template, error);
 }
 
-/* A file that is not there gives true and NULL. */
-static bool read_optional(const char *directory, const char *name, cJSON **document,
-                          struct error *error) {
-    char path[PATH_MAX];
-    if (!path_format(path, error, "%s/%s", directory, name)) {
-        return false;
-    }
-    bool exists = file_exists(path);
-    *document = exists ? json_read_file(path, error) : NULL;
-    return *document || !exists;
-}
-
 /* An id outside the vocabulary can never be sampled, so it is left out. */
 static bool add_eos_token(struct served_model *model, int64_t token, struct error *error) {
     if (token < 0 || token >= model->config.vocab_size) {
@@ -78,7 +66,7 @@ static bool add_eos_token(struct served_model *model, int64_t token, struct erro
 static bool add_listed_eos_tokens(struct served_model *model, const char *file,
                                   struct error *error) {
     cJSON *config = NULL;
-    bool ok = read_optional(model->directory, file, &config, error);
+    bool ok = json_read_optional(model->directory, file, &config, error);
     const cJSON *listed = json_get(config, "eos_token_id");
     bool is_list = cJSON_IsArray(listed);
     for (const cJSON *id = is_list ? listed->child : listed; ok && id;
@@ -99,8 +87,8 @@ const char *served_model_special_token(const struct served_model *model, const c
 }
 
 static bool add_tokenizer_eos_token(struct served_model *model, struct error *error) {
-    if (!read_optional(model->tokenizer_directory, "tokenizer_config.json",
-                       &model->tokenizer_config, error)) {
+    if (!json_read_optional(model->tokenizer_directory, "tokenizer_config.json",
+                            &model->tokenizer_config, error)) {
         return false;
     }
     const char *spelling = served_model_special_token(model, "eos_token");
@@ -121,7 +109,7 @@ static bool load_defaults(struct served_model *model, struct error *error) {
     bool is_own = strcmp(source, "auto") == 0;
     const char *directory = is_own ? model->directory : source;
     cJSON *config = NULL;
-    if (!read_optional(directory, "generation_config.json", &config, error)) {
+    if (!json_read_optional(directory, "generation_config.json", &config, error)) {
         return false;
     }
     if (!config) {

@@ -22,20 +22,6 @@ struct chat_template {
     cJSON *defaults;         /* the variables that a render has unless it is given others */
 };
 
-/* Leaves `*json` NULL where there is no such file. */
-static bool read_optional(const char *directory, const char *name, cJSON **json,
-                          struct error *error) {
-    char path[PATH_MAX];
-    if (!path_format(path, error, "%s/%s", directory, name)) {
-        return false;
-    }
-    if (!file_exists(path)) {
-        return true;
-    }
-    *json = json_read_file(path, error);
-    return *json != NULL;
-}
-
 /* A token is its text, or an object with the text as "content". */
 static const char *token_text(const cJSON *token) {
     return cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);
@@ -77,7 +63,7 @@ static bool add_special_tokens(cJSON *defaults, const cJSON *object) {
 static bool load_defaults(struct chat_template *chat_template, const char *directory,
                           const cJSON *config, struct error *error) {
     cJSON *map = NULL;
-    if (!read_optional(directory, "special_tokens_map.json", &map, error)) {
+    if (!json_read_optional(directory, "special_tokens_map.json", &map, error)) {
         return false;
     }
     cJSON *defaults = cJSON_CreateObject();
@@ -176,7 +162,7 @@ bool chat_template_load(const char *directory, const char *override, struct chat
         return FAIL_MEMORY(error);
     }
     cJSON *config = NULL;
-    bool ok = read_optional(directory, "tokenizer_config.json", &config, error) &&
+    bool ok = json_read_optional(directory, "tokenizer_config.json", &config, error) &&
               load_defaults(chat_template, directory, config, error) &&
               (override ? compile_override(override, &chat_template->plain, error)
                         : compile_own(directory, config, chat_template, error));

@@ -17,20 +17,19 @@ static const float HEAD_NORM_EPSILON = 0.125f; /* large enough to be missed */
 
 static const struct attention_case {
     int32_t heads, kv_heads, head_size, block_size;
-    bool rotates;
-    int32_t chunks[STEPS][SEQUENCES];
     int32_t window;
-    bool head_norms;
+    bool rotates, head_norms;
+    int32_t chunks[STEPS][SEQUENCES];
 } CASES[] = {
-    {3, 1, 64, 16, true, {{1, 17, 40}, {1, 1, 9}, {30, 1, 1}, {1, 1, 1}}, 0, false},
-    {2, 2, 64, 32, false, {{33, 0, 15}, {1, 64, 1}, {1, 1, 1}}, 0, false},
-    {8, 2, 128, 64, true, {{20, 3, 0}, {1, 1, 5}}, 0, true},
-    {5, 1, 64, 16, true, {{190, 2, 0}, {100, 1, 0}, {1, 1, 1}}, 0, false},
-    {7, 1, 24, 48, true, {{50, 7, 1}, {1, 1, 1}}, 0, true},
-    {1, 1, 2, 16, false, {{18, 1, 0}, {1, 1, 0}}, 0, false},
-    {2, 1, 64, 16, true, {{150, 36, 3}, {1, 1, 40}, {70, 1, 1}, {1, 1, 1}}, 37, true},
-    {1, 1, 128, 32, true, {{63, 100, 1}, {1, 60, 1}, {1, 1, 1}}, 32, false},
-    {1, 1, 64, 16, false, {{40, 2, 0}, {1, 1, 0}}, 1, false},
+    {3, 1, 64, 16, 0, true, false, {{1, 17, 40}, {1, 1, 9}, {30, 1, 1}, {1, 1, 1}}},
+    {2, 2, 64, 32, 0, false, false, {{33, 0, 15}, {1, 64, 1}, {1, 1, 1}}},
+    {8, 2, 128, 64, 0, true, true, {{20, 3, 0}, {1, 1, 5}}},
+    {5, 1, 64, 16, 0, true, false, {{190, 2, 0}, {100, 1, 0}, {1, 1, 1}}},
+    {7, 1, 24, 48, 0, true, true, {{50, 7, 1}, {1, 1, 1}}},
+    {1, 1, 2, 16, 0, false, false, {{18, 1, 0}, {1, 1, 0}}},
+    {2, 1, 64, 16, 37, true, true, {{150, 36, 3}, {1, 1, 40}, {70, 1, 1}, {1, 1, 1}}},
+    {1, 1, 128, 32, 32, true, false, {{63, 100, 1}, {1, 60, 1}, {1, 1, 1}}},
+    {1, 1, 64, 16, 1, false, false, {{40, 2, 0}, {1, 1, 0}}},
 };
 
 struct bench {
