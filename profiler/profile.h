@@ -52,7 +52,8 @@ struct trace_source {
     int32_t rank; /* or FRONT */
     int32_t rank_count;
     struct engine_rank description;
-    struct engine_limits limits; /* only the front's */
+    struct engine_limits limits;   /* only the front's */
+    struct device_session *device; /* only in a GPU rank's own recording */
 };
 
 /* What became of one source's part of a profile. Pointer-free. */

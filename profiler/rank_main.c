@@ -2,7 +2,7 @@
 
 #include "engine/rank/rank.h"
 #include "engine/trace/nvtx.h"
-#include "profiler/capture/device_tracer.h"
+#include "profiler/capture/device_session.h"
 #include "profiler/capture/recorder.h"
 #include "profiler/command.h"
 
@@ -12,8 +12,8 @@
 struct rank_profiler {
     struct rank *rank;
     struct rank_facts facts;
-    const struct device_tracer *tracer; /* NULL on the CPU */
-    struct recorder *recorder;          /* the newest */
+    struct device_session device; /* its tracer is NULL on the CPU */
+    struct recorder *recorder;    /* the newest */
 };
 
 static void tell_front(void *rank, const struct recorder_status *status) {
@@ -29,7 +29,8 @@ static void *create(struct rank *rank, const struct rank_facts *facts, struct er
     *profiler = (struct rank_profiler){
         .rank = rank,
         .facts = *facts,
-        .tracer = facts->module ? dlsym(facts->module, DEVICE_TRACER_SYMBOL) : NULL,
+        .device.backend = facts->backend,
+        .device.tracer = facts->module ? dlsym(facts->module, DEVICE_TRACER_SYMBOL) : NULL,
     };
     return profiler;
 }
@@ -37,14 +38,33 @@ static void *create(struct rank *rank, const struct rank_facts *facts, struct er
 /* Opens or closes the capture of an nsys that runs this process, if one does. */
 static void set_outer_capture(const struct rank_profiler *profiler, const struct profile *profile,
                               bool on) {
-    if (profiler->tracer && profile->settings.drives_outer_nsys) {
-        profiler->tracer->set_outer_profiler(profiler->facts.backend, on);
+    if (profiler->device.tracer && profile->settings.drives_outer_nsys) {
+        profiler->device.tracer->set_outer_profiler(profiler->facts.backend, on);
     }
     if (on) {
         nvtx_push(NVTX_CAPTURE, profile->first_step);
     } else {
         nvtx_pop();
     }
+}
+
+static void end_recording(struct rank_profiler *profiler) {
+    recorder_destroy(profiler->recorder);
+    device_session_end(&profiler->device); /* where the recorder could not start */
+}
+
+static void start(struct rank_profiler *profiler, const struct profile *profile) {
+    const struct rank_facts *facts = &profiler->facts;
+    struct trace_source source = {facts->rank, facts->rank_count,
+                                  .description = facts->description};
+    set_outer_capture(profiler, profile, true);
+    end_recording(profiler);
+    if (profiler->device.tracer) {
+        source.device = &profiler->device;
+        device_session_start(source.device, &profile->settings);
+    }
+    profiler->recorder = recorder_start(profile, &source, facts->trace,
+                                        (struct recorder_listener){tell_front, profiler->rank});
 }
 
 static void obey(void *context, const void *bytes, size_t length) {
@@ -54,13 +74,9 @@ static void obey(void *context, const void *bytes, size_t length) {
     const struct profile_command *command = bytes;
     facts->trace->skips_operations = command->kind != COMMAND_START && !command->flight_recorder;
     if (command->kind == COMMAND_START) {
-        struct trace_source source = {facts->rank, facts->rank_count,
-                                      .description = facts->description};
-        set_outer_capture(profiler, &command->profile, true);
-        recorder_destroy(profiler->recorder);
-        profiler->recorder = recorder_start(&command->profile, &source, facts->trace,
-                                            (struct recorder_listener){tell_front, profiler->rank});
+        start(profiler, &command->profile);
     } else if (command->kind == COMMAND_STOP) {
+        device_session_stop(&profiler->device);
         recorder_stop(profiler->recorder, command->profile.last_step, NULL);
         set_outer_capture(profiler, &command->profile, false);
     }
@@ -68,7 +84,7 @@ static void obey(void *context, const void *bytes, size_t length) {
 
 static void destroy(void *context) {
     struct rank_profiler *profiler = context;
-    recorder_destroy(profiler->recorder);
+    end_recording(profiler);
     free(profiler);
 }
 

@@ -42,6 +42,7 @@ enum trace_kind {
     /* Collectives: trace_pair(elements that a rank puts in, bytes of one), sequence number. */
     TRACE_ALL_REDUCE,
     TRACE_ALL_GATHER,
+    TRACE_GPU_CLOCKS, /* trace_pair(SM MHz, memory MHz), NVML's reasons; never in a ring */
     /* The front. */
     TRACE_SCHEDULE,       /* sequences, tokens */
     TRACE_IN_FLIGHT,      /* a step, while it is the oldest */
@@ -84,6 +85,13 @@ struct trace_notes {
     int64_t weights_bytes;
     int64_t workspace_bytes;
     int64_t kv_block_bytes;
+    struct {
+        char uuid[48]; /* as nvidia-smi writes it */
+        char pci_address[32];
+        int32_t major, minor; /* compute capability */
+        int32_t multiprocessor_count;
+        int64_t memory_bytes;
+    } gpu;
     struct trace_site sites[TRACE_KIND_COUNT];
 };
 

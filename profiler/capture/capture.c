@@ -1,6 +1,7 @@
 #include "profiler/capture/capture.h"
 
 #include "engine/base/file.h"
+#include "profiler/capture/device_session.h"
 #include "profiler/capture/quota.h"
 #include "profiler/format/writer.h"
 
@@ -26,6 +27,7 @@ struct capture {
     struct trace_event fold;               /* being gathered, if its start is not 0 */
     int64_t json_bytes;                    /* at most */
     int64_t whole_step;                    /* all events up to this step's are within that */
+    uint32_t unclocked_step; /* the newest kept, or 0 once the GPU's clocks have been read */
 
     int spool_fd;
     size_t kept_count;
@@ -63,6 +65,7 @@ struct capture *capture_open(const struct profile *profile, const struct trace_s
 
 void capture_close(struct capture *capture) {
     if (capture) {
+        device_session_end(capture->source.device);
         file_close(&capture->spool_fd);
         free(capture);
     }
@@ -93,6 +96,11 @@ static void keep(struct capture *capture, const struct trace_event *event) {
         capture->whole_step = event->step - 1;
     }
     capture->json_bytes += trace_event_max_bytes(event->kind, &capture->profile.settings);
+    if (event->kind == TRACE_FORWARD) {
+        capture->unclocked_step = event->step;
+        capture->json_bytes += device_session_step_bytes(capture->source.device, event->step,
+                                                         &capture->profile.settings);
+    }
     if (capture->json_bytes > capture->profile.settings.max_bytes) {
         report->over_budget = true;
         report->last_step = min_i64(report->last_step, capture->whole_step);
@@ -119,8 +127,8 @@ static bool fold(struct capture *capture, const struct trace_event *event) {
     }
     struct trace_event *span = &capture->fold;
     int16_t layer = detail == DETAIL_STEP ? NO_LAYER : event->layer;
-    bool folds = trace_is_device_work(event->kind) && event->end_ns != 0 &&
-                 (detail == DETAIL_STEP || layer != NO_LAYER);
+    bool folds = trace_is_device_work(event->kind) && event->kind != TRACE_FORWARD &&
+                 event->end_ns != 0 && (detail == DETAIL_STEP || layer != NO_LAYER);
     if (!folds || span->step != event->step || span->layer != layer) {
         end_fold(capture);
     }
@@ -179,6 +187,12 @@ void capture_drain(struct capture *capture, uint64_t end) {
         size_t count = trace_read(&capture->reader, end, capture->batch, BATCH_EVENTS);
         add(capture, capture->batch, count);
     }
+    struct trace_event clocks;
+    if (capture->unclocked_step != 0 &&
+        device_session_read_clocks(capture->source.device, capture->unclocked_step, &clocks)) {
+        keep(capture, &clocks);
+    }
+    capture->unclocked_step = 0;
     capture->report.dropped = capture->reader.dropped;
     capture->notes = capture->reader.ring->notes;
     capture->drained_ns = clock_now_ns();
@@ -200,6 +214,16 @@ void capture_add_open_spans(struct capture *capture) {
 
 /* --- Writing */
 
+static void write_event(const struct capture *capture, const struct trace_event *event,
+                        struct trace_writer *writer) {
+    if (event->kind != TRACE_FORWARD ||
+        !device_session_write_step(capture->source.device, event->step,
+                                   capture->profile.settings.detail, capture->report.last_step,
+                                   writer)) {
+        trace_writer_add(writer, event, capture->drained_ns);
+    }
+}
+
 static bool convert(struct capture *capture, struct trace_writer *writer) {
     for (off_t at = 0;; at += sizeof capture->batch) {
         ssize_t bytes = pread(capture->spool_fd, capture->batch, sizeof capture->batch, at);
@@ -209,7 +233,7 @@ static bool convert(struct capture *capture, struct trace_writer *writer) {
         for (size_t index = 0; index < bytes / sizeof *capture->batch; index++) {
             const struct trace_event *event = &capture->batch[index];
             if (event->step <= capture->report.last_step || event->kind >= TRACE_REQUEST_PART) {
-                trace_writer_add(writer, event, capture->drained_ns);
+                write_event(capture, event, writer);
             }
         }
     }
@@ -223,6 +247,7 @@ void capture_write(struct capture *capture, int64_t last_step) {
     if (report->failed) {
         return;
     }
+    device_session_collect(capture->source.device, report);
     struct trace_writer *writer =
         trace_writer_open(&capture->profile, &capture->source, &capture->notes, &report->error);
     report->failed = !writer || !convert(capture, writer);

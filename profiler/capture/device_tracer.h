@@ -43,6 +43,8 @@ struct device_tracer {
     /* Both on the step loop, while the device is idle. False says why kernels cannot be traced. */
     bool (*start)(const struct backend *backend, struct error *error);
     void (*stop)(void);
+    /* Of a step that has finished: a generous guess at its events, the same on every rank. */
+    int64_t (*estimate_events)(uint32_t step);
     /* After the stop, off the step path: labels the recording. Returns the records that it lost. */
     int64_t (*collect)(void);
     /* Hands over a step's events, the device's in their order. False where it has no work. */

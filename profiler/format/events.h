@@ -1,6 +1,7 @@
 /* What writer.c and the files that spell its events share. */
 #pragma once
 
+#include "profiler/capture/device_tracer.h"
 #include "profiler/format/output.h"
 #include "profiler/format/request_record.h"
 #include "profiler/format/table.h"
@@ -16,7 +17,9 @@ struct trace_writer {
     const struct trace_source *source;
     const struct trace_notes *notes;
     int64_t event_count;
-    bool span_is_open; /* of the event in hand */
+    bool span_is_open;                   /* of the event in hand */
+    const struct device_event *gpu_work; /* the event in hand is this, if it is not NULL */
+    int64_t gpu_correlation;
     int32_t rows[REMEMBERED_STEPS];
     union request_parts request;
     int32_t request_part_count;
@@ -48,6 +51,8 @@ void place_span(struct trace_writer *writer, int32_t pid, int32_t tid, int64_t s
                 int64_t end_ns);
 void end_span(struct trace_writer *writer);
 
+void put_start(struct trace_writer *writer, int64_t time_ns);
+
 /* Up to the inside of its args; end_span ends it. */
 void begin_counter(struct trace_writer *writer, const char *name, int64_t time_ns);
 
@@ -56,6 +61,11 @@ void place_host_span(struct trace_writer *writer, const struct trace_event *even
 
 /* rank_events.c */
 event_writer write_step, write_execute, write_launch, write_kernel, write_collective;
+
+/* device_events.c */
+event_writer write_clocks;
+/* Of `gpu_work`, which belongs to this operation, or with NULL to none. */
+void put_gpu_arguments(struct trace_writer *writer, const char *operation);
 
 /* front_events.c */
 event_writer write_host, write_in_flight, write_counter, write_request_part, write_request,

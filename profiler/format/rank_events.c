@@ -60,19 +60,31 @@ static void put_module(struct output *output, int32_t layer, const char *module)
     put_text(output, "\"");
 }
 
+static const char *const CATEGORIES[] = {
+    [DEVICE_KERNEL] = "kernel", [DEVICE_COPY] = "gpu_memcpy", [DEVICE_FILL] = "gpu_memset"};
+
+/* A GPU may run an operation as several kernels, of which one stands for it. */
+static bool is_principal(const struct trace_writer *writer) {
+    return !writer->gpu_work || writer->gpu_work->is_principal;
+}
+
 static void begin_kernel(struct trace_writer *writer, const struct trace_event *event,
                          const struct event_format *format, int64_t bytes, int64_t flops) {
     struct output *output = &writer->output;
     const struct trace_site *site = &writer->notes->sites[event->kind];
-    begin_span(writer, "kernel", format->name);
+    const struct device_event *gpu = writer->gpu_work;
+    begin_span(writer, CATEGORIES[gpu ? gpu->kind : DEVICE_KERNEL], gpu ? gpu->name : format->name);
     place_span(writer, writer->source->rank, DEVICE_STREAM, event->start_ns, event->end_ns);
     put_field(output, "\"device\":", writer->source->rank);
     put_field(output, ",\"stream\":", DEVICE_STREAM);
-    put_field(output, ",\"correlation\":", event->step);
+    put_field(output, ",\"correlation\":", gpu ? writer->gpu_correlation : event->step);
     put_field(output, ",\"step\":", event->step);
     put_field(output, ",\"layer\":", event->layer);
     put_field(output, ",\"bytes\":", bytes);
     put_field(output, ",\"flops\":", flops);
+    if (gpu) {
+        put_gpu_arguments(writer, format->name);
+    }
     if (writer->profile->settings.with_stack && site->line > 0) {
         put_text(output, ",\"Call stack\":\"");
         put_text(output, site->file);
@@ -84,7 +96,7 @@ static void begin_kernel(struct trace_writer *writer, const struct trace_event *
     if (writer->profile->settings.with_modules) {
         put_module(output, event->layer, format->words[0]);
     }
-    table_add(&writer->table, event, bytes, flops);
+    table_add(&writer->table, event, is_principal(writer), bytes, flops);
 }
 
 /* As PyTorch spells them. */
@@ -121,7 +133,8 @@ static void put_shapes(struct trace_writer *writer, const struct trace_event *ev
 void write_kernel(struct trace_writer *writer, const struct trace_event *event,
                   const struct event_format *format) {
     begin_kernel(writer, event, format, event->values[0], event->values[1]);
-    if (writer->profile->settings.record_shapes && writer->notes->sites[event->kind].width > 0) {
+    if (writer->profile->settings.record_shapes && is_principal(writer) &&
+        writer->notes->sites[event->kind].width > 0) {
         put_shapes(writer, event);
     }
     end_span(writer);

@@ -10,11 +10,11 @@ enum {
     MAX_TABLE_BYTES = 1 << 16
 };
 
-void table_add(struct operation_table *table, const struct trace_event *event, int64_t bytes,
-               int64_t flops) {
+void table_add(struct operation_table *table, const struct trace_event *event, int32_t calls,
+               int64_t bytes, int64_t flops) {
     struct operation_row *row = &table->rows[event->kind];
     row->kind = event->kind;
-    row->calls++;
+    row->calls += calls;
     row->time_ns += event->end_ns - event->start_ns;
     row->bytes += bytes;
     row->flops += flops;

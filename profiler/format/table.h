@@ -15,8 +15,8 @@ struct operation_table {
     } rows[TRACE_KIND_COUNT];
 };
 
-void table_add(struct operation_table *table, const struct trace_event *event, int64_t bytes,
-               int64_t flops);
+void table_add(struct operation_table *table, const struct trace_event *event, int32_t calls,
+               int64_t bytes, int64_t flops);
 
 /* Sorts the rows. */
 MUST_CHECK bool table_write(struct operation_table *table, const char *path, struct error *error);

@@ -9,6 +9,7 @@
 enum {
     SPAN_BYTES = 240,
     LONG_SPAN_BYTES = 400,
+    GPU_EXTRA_BYTES = 300, /* a kernel's name, its launch size and its flow */
     REQUEST_BYTES = 1400,
     STACK_BYTES = 96,
     MODULE_BYTES = 72,
@@ -35,6 +36,7 @@ static const struct event_format FORMATS[TRACE_KIND_COUNT] = {
     [TRACE_FORWARD] = {"forward", write_kernel, SPAN_BYTES},
     [TRACE_ALL_REDUCE] = {"all_reduce", write_collective, LONG_SPAN_BYTES},
     [TRACE_ALL_GATHER] = {"all_gather", write_collective, LONG_SPAN_BYTES, {"sampler"}},
+    [TRACE_GPU_CLOCKS] = {"gpu", write_clocks, 0}, /* counted with the step that it follows */
     [TRACE_SCHEDULE] = {"schedule", write_host, SPAN_BYTES, {"sequences", "tokens"}},
     [TRACE_IN_FLIGHT] = {"step", write_in_flight, SPAN_BYTES},
     [TRACE_PROCESS_OUTPUT] = {"process_output", write_host, SPAN_BYTES, {"samples"}},
@@ -57,9 +59,13 @@ int32_t trace_event_max_bytes(enum trace_kind kind, const struct profile_setting
     return FORMATS[kind].max_bytes + (trace_is_device_work(kind) ? options : 0);
 }
 
+int32_t trace_device_event_max_bytes(const struct profile_settings *settings) {
+    return trace_event_max_bytes(TRACE_ALL_REDUCE, settings) + GPU_EXTRA_BYTES;
+}
+
 /* --- What every event is made of */
 
-static void put_start(struct trace_writer *writer, int64_t time_ns) {
+void put_start(struct trace_writer *writer, int64_t time_ns) {
     put_text(&writer->output, ",\"ts\":");
     put_time(&writer->output, time_ns - writer->profile->base.monotonic_ns);
 }
@@ -112,6 +118,13 @@ static void put_device(struct trace_writer *writer) {
                source->description.device);
     put_string(output, source->description.device_name);
     const struct trace_notes *notes = writer->notes;
+    if (notes->gpu.uuid[0] != '\0') {
+        put_format(output,
+                   ", \"uuid\": \"%s\", \"pciBusId\": \"%s\", \"computeMajor\": %d, "
+                   "\"computeMinor\": %d, \"numSms\": %d, \"totalGlobalMem\": %" PRId64,
+                   notes->gpu.uuid, notes->gpu.pci_address, notes->gpu.major, notes->gpu.minor,
+                   notes->gpu.multiprocessor_count, notes->gpu.memory_bytes);
+    }
     if (notes->peak_bytes_per_s > 0) {
         put_field(output, ", \"peakBytesPerSecond\": ", notes->peak_bytes_per_s);
     }

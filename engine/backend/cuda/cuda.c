@@ -153,6 +153,7 @@ struct backend *cuda_backend_create(const struct backend_options *options, struc
         .logit_rows = max_i64(LOGIT_TILE_ROWS, min_i64(options->limits.slot_count, MAX_LOGIT_ROWS)),
     };
     cuda->options = *options;
+    cuda->notes = &options->trace->notes;
     cuda->timeout_ns = max_i64(options->timeout_ns, START_TIMEOUT_NS);
     if (!gpu_open(cuda, error) ||
         !CUDA_CALL(error, cudaStreamCreateWithFlags, &cuda->stream, cudaStreamNonBlocking) ||

@@ -3,6 +3,7 @@
 #include "engine/backend/cuda/state.h"
 
 #include <stdio.h>
+#include <string.h>
 
 bool cuda_succeeded(cudaError_t status, const char *function, struct error *error) {
     return status == cudaSuccess ||
@@ -82,10 +83,25 @@ static bool find_ceilings(struct cuda *cuda, struct error *error) {
     }
     const struct cudaDeviceProp *properties = &cuda->properties;
     int64_t bytes_per_cycle = 2 * properties->memoryBusWidth / 8; /* both edges of the clock */
-    cuda->peak_bytes_per_s = bytes_per_cycle * memory_khz * 1000;
-    cuda->peak_flops_per_s =
+    cuda->notes->peak_bytes_per_s = bytes_per_cycle * memory_khz * 1000;
+    cuda->notes->peak_flops_per_s =
         flops_per_cycle(properties) * properties->multiProcessorCount * core_khz * 1000;
     return true;
+}
+
+static void note_identity(const struct cudaDeviceProp *properties, struct trace_notes *notes) {
+    char *end = stpcpy(notes->gpu.uuid, "GPU");
+    for (int index = 0; index < 16; index++) {
+        bool starts_group = index == 0 || (index >= 4 && index <= 10 && index % 2 == 0);
+        end +=
+            sprintf(end, "%s%02x", starts_group ? "-" : "", (uint8_t)properties->uuid.bytes[index]);
+    }
+    snprintf(notes->gpu.pci_address, sizeof notes->gpu.pci_address, "%s",
+             gpu_address(properties).text);
+    notes->gpu.major = properties->major;
+    notes->gpu.minor = properties->minor;
+    notes->gpu.multiprocessor_count = properties->multiProcessorCount;
+    notes->gpu.memory_bytes = (int64_t)properties->totalGlobalMem;
 }
 
 bool gpu_open(struct cuda *cuda, struct error *error) {
@@ -108,5 +124,6 @@ bool gpu_open(struct cuda *cuda, struct error *error) {
         return FAIL_CONTEXT(error, "GPU %d", cuda->device);
     }
     snprintf(cuda->backend.name, sizeof cuda->backend.name, "%s", cuda->properties.name);
+    note_identity(&cuda->properties, cuda->notes);
     return find_ceilings(cuda, error);
 }

@@ -32,3 +32,18 @@ static inline void journal_append(struct journal *journal, const struct journal_
         atomic_fetch_add_explicit(&journal->count, 1, memory_order_release);
     }
 }
+
+/* The index of the first entry that is not of an earlier step. */
+static inline int64_t journal_find_step(const struct journal_entry *entries, int64_t count,
+                                        uint32_t step) {
+    int64_t low = 0;
+    for (int64_t high = count; low < high;) {
+        int64_t middle = (low + high) / 2;
+        if (entries[middle].mark.step < step) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}

@@ -81,7 +81,7 @@ bool cuda_allocate(struct backend *backend, int64_t rows, int32_t width, enum pr
 /* --- Weights */
 
 static void *take_weights(struct cuda *cuda, int64_t bytes, struct error *error) {
-    cuda->weights_bytes += bytes;
+    cuda->notes->weights_bytes += bytes;
     return memory_take(cuda, bytes, error);
 }
 
@@ -174,7 +174,7 @@ static bool find_kv_budget(const struct cuda *cuda, int64_t *budget_bytes, struc
     }
     int64_t share_bytes = (int64_t)(cuda->options.memory_share * (double)total_bytes);
     *budget_bytes = min_i64(share_bytes - cuda->allocated_bytes, free_bytes) - RESERVE_BYTES;
-    return *budget_bytes >= cuda->kv_block_bytes ||
+    return *budget_bytes >= cuda->notes->kv_block_bytes ||
            FAIL(error,
                 "too little memory on GPU %d for a KV cache: the model and CUDA take %.2f GiB, "
                 "--gpu-memory-utilization allows %.2f, and %.2f are free; raise it or "
@@ -187,8 +187,8 @@ bool cuda_allocate_kv(struct backend *backend, int64_t budget_bytes, int32_t *bl
                       struct error *error) {
     struct cuda *cuda = cuda_of(backend);
     int64_t block_bytes = kernels_kv_block_bytes(&cuda->kernels) * cuda->options.shape.layer_count;
-    cuda->kv_block_bytes = block_bytes;
-    cuda->workspace_bytes = cuda->allocated_bytes - cuda->weights_bytes;
+    cuda->notes->kv_block_bytes = block_bytes;
+    cuda->notes->workspace_bytes = cuda->allocated_bytes - cuda->notes->weights_bytes;
     if (*block_count == 0) {
         if (budget_bytes == 0 && !find_kv_budget(cuda, &budget_bytes, error)) {
             return false;

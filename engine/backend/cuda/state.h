@@ -42,12 +42,12 @@ struct cuda {
     struct backend_options options;
     int device;
     struct cudaDeviceProp properties;
+    struct trace_notes *notes; /* the ring's */
     cudaStream_t stream;
     struct kernel_context kernels;
 
     struct buffer allocations; /* void *, each from cudaMalloc */
     int64_t allocated_bytes;
-    int64_t weights_bytes, workspace_bytes, kv_block_bytes, peak_bytes_per_s, peak_flops_per_s;
     struct pool *readers;
     struct upload_buffer uploads[2];
     int64_t upload_count;

@@ -111,7 +111,7 @@ void cuda_mark(struct backend *backend, enum trace_kind kind, int32_t layer, int
         graphs_count_work(cuda);
         return;
     }
-    if (kind != TRACE_ALL_REDUCE && kind != TRACE_ALL_GATHER) {
+    if (!trace_is_collective(kind)) {
         newest_flight(cuda)->bytes += first_value;
         newest_flight(cuda)->flops += second_value;
     }
@@ -188,7 +188,7 @@ static void record_forward(struct cuda *cuda, const struct flight *flight, float
         .values = {flight->bytes, flight->flops},
         .step = flight->plan->step,
         .layer = NO_LAYER,
-        .kind = TRACE_EMBED,
+        .kind = TRACE_FORWARD,
     };
     trace_open(cuda->options.trace, &span);
     trace_close(cuda->options.trace, end_ns);

@@ -148,19 +148,6 @@ static size_t find_entry(struct list list, int64_t entry) {
     return low;
 }
 
-static int64_t find_step(const struct recording *recording, uint32_t step) {
-    int64_t low = 0;
-    for (int64_t high = recording->entry_count; low < high;) {
-        int64_t middle = (low + high) / 2;
-        if (recording->entries[middle].mark.step < step) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
-}
-
 static struct list between(const struct buffer *buffer, int64_t first_entry, int64_t end_entry) {
     struct list all = list_of(buffer);
     size_t first = find_entry(all, first_entry);
@@ -168,13 +155,15 @@ static struct list between(const struct buffer *buffer, int64_t first_entry, int
     return (struct list){count ? all.items + first : NULL, count};
 }
 
+static int64_t kernel_ns(const struct activity *item) {
+    return item->kind == DEVICE_KERNEL ? item->end_ns - item->start_ns : -1;
+}
+
 static void hand_over(const struct journal_entry *entry, struct list list, device_event_sink *sink,
                       void *context) {
     const struct activity *longest = list.items;
     for (size_t index = 1; index < list.count; index++) {
-        const struct activity *item = &list.items[index];
-        longest =
-            item->end_ns - item->start_ns > longest->end_ns - longest->start_ns ? item : longest;
+        longest = kernel_ns(&list.items[index]) > kernel_ns(longest) ? &list.items[index] : longest;
     }
     for (size_t index = 0; index < list.count; index++) {
         const struct activity *item = &list.items[index];
@@ -197,8 +186,8 @@ static void hand_over(const struct journal_entry *entry, struct list list, devic
 
 bool labels_read_step(const struct recording *recording, uint32_t step, device_event_sink *sink,
                       void *context) {
-    int64_t first = find_step(recording, step);
-    int64_t end = find_step(recording, step + 1);
+    int64_t first = journal_find_step(recording->entries, recording->entry_count, step);
+    int64_t end = journal_find_step(recording->entries, recording->entry_count, step + 1);
     if (between(&recording->work, first, end).count == 0) {
         return false;
     }

@@ -39,10 +39,18 @@ static bool start(const struct backend *backend, struct error *error) {
 static void stop(void) {
     cupti_stop();
     journal->listening = false;
-    recording.entry_count = journal->count;
+}
+
+/* An operation is a kernel or two; outside a graph, also their launches and a span of its own. */
+static int64_t estimate_events(uint32_t step) {
+    int64_t count = journal->count;
+    int64_t first = journal_find_step(journal->entries, count, step);
+    int64_t marks = journal_find_step(journal->entries, count, step + 1) - first;
+    return marks > 0 && journal->entries[first].in_graph ? marks * 3 / 2 : marks * 3;
 }
 
 static int64_t collect(void) {
+    recording.entry_count = journal->count;
     cupti_flush();
     labels_assign(&recording);
     return recording.lost;
@@ -60,7 +68,7 @@ static void release(void) {
 }
 
 static bool read_clocks(const struct backend *backend, struct device_clocks *clocks) {
-    return nvml_read_clocks(gpu_address(&cuda_of(backend)->properties).text, clocks);
+    return nvml_read_clocks(cuda_of(backend)->notes->gpu.pci_address, clocks);
 }
 
 static void set_outer_profiler(const struct backend *backend, bool on) {
@@ -118,6 +126,7 @@ static void diagnose(reporter *report, void *context) {
 MODULE_EXPORT const struct device_tracer device_tracer = {
     .start = start,
     .stop = stop,
+    .estimate_events = estimate_events,
     .collect = collect,
     .read_step = read_step,
     .release = release,
