@@ -1,6 +1,7 @@
 #include "engine/base/log.h"
 #include "profiler/rank_main.h"
 #include "server/bench/bench.h"
+#include "server/doctor.h"
 #include "server/flags.h"
 #include "server/generate.h"
 #include "server/serve.h"
@@ -25,6 +26,7 @@ static const struct command {
     {"analyze", analyze_main, "Say where the time of a profile went, and what would help"},
     {"merge", merge_main, "Join the traces of all ranks on one timeline"},
     {"diff", diff_main, "Say what got slower between two profiles"},
+    {"doctor", doctor_main, "Say what this machine can run and profile"},
     {"--version", print_version, "Print the version"},
     {"--help", print_help, "Print this; after a command, print its flags"},
     {"-h", print_help, NULL},

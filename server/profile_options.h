@@ -21,7 +21,7 @@ struct profiler_flags {
     struct profile_choices choices;
 };
 
-/* Into a `struct profiler_flags` and a `struct profile_choices`. */
+/* Into a `struct profiler_flags`, with --profile-dir first, and a `struct profile_choices`. */
 extern const struct flag profiler_flags[];
 extern const struct flag profile_flags[];
 

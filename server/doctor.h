@@ -1,0 +1,3 @@
+#pragma once
+
+int doctor_main(int argc, char **argv);
