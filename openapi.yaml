@@ -303,6 +303,8 @@ paths:
           content:
             application/json: {schema: {$ref: "#/components/schemas/Manifest"}}
         "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
         "409":
           description: The flight recorder is off.
           content:
@@ -327,6 +329,8 @@ paths:
                 required: [data]
                 properties:
                   data: {type: array, items: {$ref: "#/components/schemas/Manifest"}}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
         "429":
           description: Too many of these are under way.
           content:
@@ -342,6 +346,8 @@ paths:
           description: The manifest.
           content:
             application/json: {schema: {$ref: "#/components/schemas/Manifest"}}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
         "404":
           description: There is no such profile.
           content:
@@ -363,6 +369,8 @@ paths:
           description: The file as it is on disk.
           content:
             "*/*": {}
+        "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
         "404":
           description: There is no such profile or file.
           content:
@@ -382,6 +390,7 @@ paths:
           content:
             application/json: {schema: {$ref: "#/components/schemas/ProfileStatus"}}
         "401": {$ref: "#/components/responses/NoKey"}
+        "403": {$ref: "#/components/responses/Foreign"}
 
 components:
   securitySchemes:

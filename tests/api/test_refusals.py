@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.models import VOCAB_SIZE
-from support.schemas import OURS, resolve
+from support.schemas import fields_of
 
 TEXT, CHAT, TOKENIZE = "/v1/completions", "/v1/chat/completions", "/tokenize"
 USER = {"role": "user", "content": "hi"}
@@ -15,18 +15,6 @@ GOOD = {
     TOKENIZE: {"prompt": "hi"},
     "/detokenize": {"tokens": [1]},
 }
-
-
-def properties(schema: dict) -> dict:
-    found = dict(schema.get("properties", {}))
-    for part in schema.get("allOf", []) + ([resolve(schema)] if "$ref" in schema else []):
-        found |= properties(part)
-    return found
-
-
-def fields_of(path: str) -> dict:
-    body = OURS["paths"][path]["post"]["requestBody"]
-    return properties(body["content"]["application/json"]["schema"])
 
 
 def bad_values(schema: dict):

@@ -7,7 +7,6 @@ import re
 
 import jsonschema
 import yaml
-
 from support.server import ROOT, SANITIZED_BINARY, Reply, Server
 
 OURS = yaml.safe_load((ROOT / "openapi.yaml").read_text())
@@ -25,6 +24,18 @@ OPENAI_NAMES = {
 def resolve(node: dict) -> dict:
     """Follows a reference within our schema."""
     return functools.reduce(dict.get, node["$ref"].split("/")[1:], OURS) if "$ref" in node else node
+
+
+def properties(schema: dict) -> dict:
+    found = dict(schema.get("properties", {}))
+    for part in schema.get("allOf", []) + ([resolve(schema)] if "$ref" in schema else []):
+        found |= properties(part)
+    return found
+
+
+def fields_of(path: str) -> dict:
+    body = OURS["paths"][path]["post"]["requestBody"]
+    return properties(body["content"]["application/json"]["schema"])
 
 
 def spell_out_nullable(node):

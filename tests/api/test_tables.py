@@ -1,0 +1,67 @@
+"""The tables of routes, fields, flags and metrics, against openapi.yaml and the docs."""
+
+import re
+
+import jsonschema
+import pytest
+from support import options_page
+from support.schemas import OPENAI_PATH, OURS, fields_of, openai_document, validate
+from support.server import ROOT
+
+API_PAGE = (ROOT / "docs/api.md").read_text()
+KINDS = {
+    "/v1/completions": {"TEXT", "BOTH", "ALL"},
+    "/v1/chat/completions": {"CHAT", "BOTH", "ALL"},
+    "/tokenize": {"TOKENIZE"},
+}
+
+
+def rows(source: str, pattern: str) -> list[tuple]:
+    return re.findall(rf"^    {{{pattern}", (ROOT / source).read_text(), re.MULTILINE)
+
+
+def test_routes():
+    routes = rows("server/api/routes.c", r'"([A-Z]+)", "(.*?)"')
+    described = {
+        (method.upper(), path)
+        for path, operations in OURS["paths"].items()
+        for method in operations.keys() - {"parameters"}
+    }
+    assert set(routes) == described
+    assert [route for route in routes if "`{} {}`".format(*route) not in API_PAGE] == []
+
+
+@pytest.mark.parametrize("path", KINDS)
+def test_fields(path):
+    table = {
+        name: "harmless" in rest
+        for name, kinds, rest in rows("server/completion/fields.c", r'"(\w+)", ([A-Z |]+),(.*)')
+        if KINDS[path] & set(kinds.split(" | "))
+    }
+    assert table == {name: "x-unsupported" in field for name, field in fields_of(path).items()}
+    assert [name for name in table if f"`{name}`" not in API_PAGE] == []
+
+
+def test_flags():
+    assert options_page.PAGE.read_text() == options_page.render(), "run `make options-page`"
+
+
+def test_metrics(front):
+    names = re.findall(r"^# TYPE (\S+)", front.get("/metrics").text, re.MULTILINE)
+    documented = re.findall(r"`((?:vllm:|rankscope_)\w+)`", (ROOT / "docs/metrics.md").read_text())
+    assert set(names) == set(documented)
+
+
+def test_the_server_gives_this_schema_and_its_version(front):
+    assert front.get("/openapi.yaml").text == (ROOT / "openapi.yaml").read_text()
+    assert front.get("/version").json()["version"] == OURS["info"]["version"]
+
+
+def test_openais_schema_is_at_hand_and_can_fail(front):
+    if not OPENAI_PATH.exists():
+        pytest.skip(f"there is no {OPENAI_PATH}, so replies are held only against openapi.yaml")
+    schema = {"$ref": "#/components/schemas/CreateChatCompletionResponse"}
+    reply = front.chat()
+    del reply["choices"][0]["message"]["refusal"]
+    with pytest.raises(jsonschema.ValidationError, match="refusal"):
+        validate(reply, schema, openai_document())
