@@ -1,5 +1,7 @@
 /* Prints this machine's memory bandwidth and peak arithmetic as JSON, on all the cores that it may
- * use. Each is the best of several passes. The optional argument is a --cpu-isa. */
+ * use. Each is the best of several passes. The arguments are a --cpu-isa and the bytes to read over
+ * and over: a model's weights, so that the caches help the ceiling as much as they help the model.
+ */
 #include "engine/backend/cpu/arena.h"
 #include "engine/backend/cpu/kernels/kernels.h"
 #include "engine/backend/cpu/pool.h"
@@ -8,14 +10,14 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
-    PASSES = 5,
+    PASSES = 10,
     TASKS_PER_THREAD = 64,
-    TASK_FLOPS = 100 * 1000 * 1000
+    TASK_FLOPS = 20 * 1000 * 1000
 };
-static const int64_t STREAM_BYTES = INT64_C(1) << 30; /* far past any cache */
 
 struct job {
     const struct kernels *kernels;
@@ -37,7 +39,7 @@ static void stream_task(const void *argument, int32_t task, int32_t thread) {
 static void saturate_task(const void *argument, int32_t task, int32_t thread) {
     (void)task;
     (void)thread;
-    ((const struct job *)argument)->kernels->saturate(TASK_FLOPS);
+    ((const struct job *)argument)->kernels->bf16.saturate(TASK_FLOPS);
 }
 
 static double tasks_per_second(struct pool *pool, pool_task *function, const struct job *job,
@@ -52,14 +54,19 @@ static double tasks_per_second(struct pool *pool, pool_task *function, const str
 }
 
 int main(int argc, char **argv) {
+    int64_t bytes = argc == 3 ? strtoll(argv[2], NULL, 10) : 0;
+    if (bytes <= 0) {
+        fprintf(stderr, "Usage: bench_ceilings ISA BYTES\n");
+        return 2;
+    }
     struct error error;
     struct arena arena = {0};
     int32_t threads = host_core_count();
     int32_t tasks = threads * TASKS_PER_THREAD;
     struct job job = {
-        .kernels = kernels_select(argc > 1 ? argv[1] : "auto", &error),
-        .memory = arena_allocate(&arena, STREAM_BYTES, &error),
-        .task_bytes = STREAM_BYTES / tasks / 4096 * 4096,
+        .kernels = kernels_select(argv[1], &error),
+        .memory = arena_allocate(&arena, bytes, &error),
+        .task_bytes = bytes / tasks / 256 * 256,
     };
     struct pool *pool = job.kernels && job.memory ? pool_create(threads, &error) : NULL;
     if (!pool) {

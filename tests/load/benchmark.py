@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import BUILD, DEFAULT_MODEL, Server, run_json, send_load, serving, spread
-from limits import WORKLOADS, Shape, Workload, measure_ceilings
+from limits import WORKLOADS, Shape, Workload
 
 Figures = Iterator[tuple[str, float]]
 SEEDS = itertools.count(1)  # no two loads share prompts, so none hits the prefix cache
@@ -41,7 +41,7 @@ def shares(options: argparse.Namespace, workloads: list[Workload]) -> Figures:
         shape = Shape(options.model)
         warm_up(server)
         for _, workload in itertools.product(range(options.rounds), workloads):
-            ceilings = measure_ceilings(options.isa)
+            ceilings = shape.measure_ceilings(options.isa)
             result = load(server, workload)
             yield "Memory bandwidth, GB/s", ceilings.bytes_per_s / 1e9
             yield f"Peak arithmetic ({ceilings.isa}), GFLOP/s", ceilings.flops_per_s / 1e9

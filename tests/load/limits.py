@@ -50,10 +50,6 @@ class Ceilings:
     flops_per_s: float
 
 
-def measure_ceilings(isa: str = "auto") -> Ceilings:
-    return Ceilings(**run_json(BUILD / "release/tests/load/bench_ceilings", isa))
-
-
 def model_folder(model: str) -> Path:
     """A folder, or an id that a server has already downloaded."""
     if Path(model).is_dir():
@@ -77,6 +73,10 @@ class Shape:
         self.layer_weights = hidden * (2 * self.queries + self.keys_and_values + mlp)
         self.head_weights = hidden * config["vocab_size"]
         self.weight_bytes = VALUE_BYTES * (self.layer_weights + self.head_weights)
+
+    def measure_ceilings(self, isa: str = "auto") -> Ceilings:
+        program = BUILD / "release/tests/load/bench_ceilings"
+        return Ceilings(**run_json(program, isa, self.weight_bytes))
 
     def step_bytes(self, sequences: int, length: int) -> int:
         return self.weight_bytes + VALUE_BYTES * sequences * length * self.keys_and_values

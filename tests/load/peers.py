@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmark import load, warm_up
 from harness import DEFAULT_MODEL, Server, running, serving, spread
-from limits import WORKLOADS, Shape, Workload, measure_ceilings, model_folder
+from limits import WORKLOADS, Shape, Workload, model_folder
 
 # rankscope's flags, and the peer's type of weights.
 PRECISIONS = {"bf16": ([], "BF16"), "int8": (["--quantization=int8"], "Q8_0")}
@@ -63,7 +63,7 @@ def compare(options: argparse.Namespace, ours: Server, peer: Server, workload: W
     shape = Shape(options.model)
     figures: dict[str, list[float]] = {}
     for turn in range(options.rounds):
-        least = shape.least_seconds(workload, measure_ceilings())
+        least = shape.least_seconds(workload, shape.measure_ceilings())
         order = {"rankscope": ours, "llama.cpp": peer}.items()
         results = {name: load(server, workload) for name, server in list(order)[:: (-1) ** turn]}
         for name, _ in order:
@@ -85,14 +85,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a pattern, such as 'int8.*clients'")
     options, flags = parser.parse_known_args()
-    ceilings = measure_ceilings()
-    options.threads = ceilings.threads
-    print(ceilings)
     features = None
     with tempfile.TemporaryDirectory() as folder:
         for precision, (our_flags, peer_type) in PRECISIONS.items():
             with serving(options.model, "--device=cpu", *our_flags, *flags) as ours:
                 warm_up(ours)
+                options.threads = Shape(options.model).measure_ceilings().threads
                 for workload in WORKLOADS:
                     title = f"{precision} against {peer_type}, {workload.name}"
                     if not re.search(options.only, title):

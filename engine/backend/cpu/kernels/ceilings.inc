@@ -19,41 +19,33 @@ static float stream(const void *memory, int64_t bytes) {
 }
 
 #ifdef MULTIPLY_ADD_PAIRS
-#define FASTEST_MULTIPLY_ADD MULTIPLY_ADD_PAIRS
+#define ACCUMULATE_BF16(sum, a, b) ((sum) = MULTIPLY_ADD_PAIRS(a, b, sum))
 #else
-#define FASTEST_MULTIPLY_ADD MULTIPLY_ADD
+#define ACCUMULATE_BF16 ACCUMULATE
 #endif
 
-static float saturate(int64_t flops) {
-    enum {
-        ROUND_FLOPS = 2 * TILE_ROWS * TILE_VECTORS * sizeof(floats) / sizeof(bf16_input)
-    };
-    floats sums[TILE_ROWS][TILE_VECTORS];
-    UNROLL
-    for (int row = 0; row < TILE_ROWS; row++) {
-        UNROLL
-        for (int vector = 0; vector < TILE_VECTORS; vector++) {
-            sums[row][vector] = splat(row * TILE_VECTORS + vector);
-        }
+/* Each of a tile's sums feeds itself, so that nothing can be hoisted out of the loop. */
+#define DEFINE_SATURATE(name, vector, input_bytes, accumulate)                                     \
+    static float name(int64_t flops) {                                                             \
+        vector sums[TILE_ROWS * TILE_VECTORS];                                                     \
+        UNROLL                                                                                     \
+        for (size_t chain = 0; chain < COUNT_OF(sums); chain++) {                                  \
+            sums[chain] = (vector)splat(chain);                                                    \
+        }                                                                                          \
+        vector factor = (vector)splat(1.0f / flops);                                               \
+        for (; flops > 0; flops -= 2 * sizeof sums / (input_bytes)) {                              \
+            UNROLL                                                                                 \
+            for (size_t chain = 0; chain < COUNT_OF(sums); chain++) {                              \
+                accumulate(sums[chain], sums[chain], factor);                                      \
+            }                                                                                      \
+        }                                                                                          \
+        floats total = splat(0);                                                                   \
+        UNROLL                                                                                     \
+        for (size_t chain = 0; chain < COUNT_OF(sums); chain++) {                                  \
+            total += (floats)sums[chain];                                                          \
+        }                                                                                          \
+        return sum_lanes(total);                                                                   \
     }
-    floats factor = splat(1.0f / flops);
-    for (; flops > 0; flops -= ROUND_FLOPS) {
-        UNROLL
-        for (int row = 0; row < TILE_ROWS; row++) {
-            UNROLL
-            for (int vector = 0; vector < TILE_VECTORS; vector++) {
-                sums[row][vector] =
-                    FASTEST_MULTIPLY_ADD(sums[row][vector], factor, sums[row][vector]);
-            }
-        }
-    }
-    floats total = splat(0);
-    UNROLL
-    for (int row = 0; row < TILE_ROWS; row++) {
-        UNROLL
-        for (int vector = 0; vector < TILE_VECTORS; vector++) {
-            total += sums[row][vector];
-        }
-    }
-    return sum_lanes(total);
-}
+
+DEFINE_SATURATE(bf16_saturate, floats, sizeof(bf16_input), ACCUMULATE_BF16)
+DEFINE_SATURATE(int8_saturate, integers, sizeof(int8_t), ACCUMULATE_QUADS)

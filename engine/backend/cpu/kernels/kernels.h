@@ -52,6 +52,8 @@ struct product_kernels {
     void (*pack_weights)(const uint16_t *values, int32_t column, void *block);
     void (*unpack_weights)(const void *block, int32_t column, float *values);
     void (*multiply_panel)(const struct panel_product *product);
+    /* Only multiplies and adds, to measure the peak. Its result means nothing. */
+    float (*saturate)(int64_t flops);
 };
 
 /* One KV head of one sequence in one layer. A tile is its keys, [head_size / 2][tile tokens] pairs,
@@ -103,10 +105,8 @@ struct kernels {
     /* The sum, or the number, of the values that reach `least`, which is positive. */
     float (*tally)(const float *values, int32_t count, float least, bool by_weight);
 
-    /* The machine's ceilings, by the instructions that products use. Each returns a meaningless
-     * sum. */
+    /* Only reads, to measure the bandwidth. Its result means nothing. */
     float (*stream)(const void *memory, int64_t bytes);
-    float (*saturate)(int64_t flops);
 };
 
 static inline int64_t kv_tile_pairs(int32_t head_size, int32_t lanes) {

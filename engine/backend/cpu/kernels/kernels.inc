@@ -29,9 +29,9 @@ const struct kernels TABLE_OF(KERNELS) = {
     .name = NAME_OF(KERNELS),
     .lanes = LANES,
     .bf16 = {sizeof(struct bf16_inputs), sizeof(struct bf16_weights), bf16_pack_input,
-             bf16_pack_weights, bf16_unpack_weights, bf16_multiply_panel},
+             bf16_pack_weights, bf16_unpack_weights, bf16_multiply_panel, bf16_saturate},
     .int8 = {sizeof(struct int8_inputs), sizeof(struct int8_weights), int8_pack_input,
-             int8_pack_weights, int8_unpack_weights, int8_multiply_panel},
+             int8_pack_weights, int8_unpack_weights, int8_multiply_panel, int8_saturate},
     .store_kv = store_kv,
     .attend = attend,
     .add_norm = add_norm,
@@ -39,5 +39,4 @@ const struct kernels TABLE_OF(KERNELS) = {
     .exponentiate = exponentiate,
     .tally = tally,
     .stream = stream,
-    .saturate = saturate,
 };

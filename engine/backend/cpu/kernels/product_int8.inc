@@ -95,10 +95,11 @@ INLINE integers dot_quads(integers weights, integers levels) {
     typedef uint16_t halves __attribute__((vector_size(sizeof(floats))));
     shorts even = ((shorts)weights & 0xff) * ((shorts)((halves)levels << 8) >> 8);
     shorts odd = (shorts)((halves)weights >> 8) * ((shorts)levels >> 8);
-    integers pairs = (integers)(even + odd);
+    integers pairs = (integers)((halves)even + (halves)odd);
     return ((integers)((words)pairs << 16) >> 16) + (pairs >> 16);
 }
-#define ACCUMULATE_QUADS(sum, weights, levels) ((sum) += dot_quads(weights, levels))
+#define ACCUMULATE_QUADS(sum, weights, levels)                                                     \
+    ((sum) = (integers)((words)(sum) + (words)dot_quads(weights, levels)))
 #endif
 
 INLINE integers splat_word(const void *memory) {

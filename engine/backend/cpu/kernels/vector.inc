@@ -6,7 +6,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 /* Hides a value's origin, so that the compiler neither keeps what it loaded through it in a

@@ -5,7 +5,9 @@
 #define TILE_VECTORS 4
 #define MULTIPLY_ADD _mm512_fmadd_ps
 #define ACCUMULATE_QUADS(sum, weights, levels)                                                     \
-    ((sum) += (integers)_mm512_madd_epi16(                                                         \
-         _mm512_maddubs_epi16((__m512i)(weights), (__m512i)(levels)), _mm512_set1_epi16(1)))
+    ((sum) = (integers)((words)(sum) +                                                             \
+                        (words)_mm512_madd_epi16(                                                  \
+                            _mm512_maddubs_epi16((__m512i)(weights), (__m512i)(levels)),           \
+                            _mm512_set1_epi16(1))))
 
 #include "engine/backend/cpu/kernels/kernels.inc"
