@@ -61,12 +61,12 @@ void rank_reply(struct rank *rank, const void *reply, size_t bytes) {
 }
 
 static void tell_position(const struct rank *rank) {
-    const struct trace_event *span =
-        &rank->trace->events[trace_position(rank->trace) % TRACE_RING_EVENTS];
-    bool in_collective = trace_is_collective(span->kind) && span->end_ns == 0;
+    struct trace_reader reader = {rank->trace, .position = trace_position(rank->trace)};
+    struct trace_event span;
+    bool in_collective = trace_read_open(&reader, &span) && trace_is_collective(span.kind);
     struct message message = {
         .kind = MESSAGE_POSITION,
-        .position = {rank->orders_taken, rank->orders_begun, in_collective ? span->values[1] : -1}};
+        .position = {rank->orders_taken, rank->orders_begun, in_collective ? span.values[1] : -1}};
     send_message(rank, &message, sizeof message.position);
 }
 

@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+/* A reader copies while the writer writes, and then drops whatever may have been torn. */
+#define RACES_BY_DESIGN __attribute__((no_sanitize("thread")))
+
 /* Passes over what the writer has overwritten or is overwriting, up to `end`. Returns how much. */
 static size_t skip_lost(struct trace_reader *reader, uint64_t end) {
     int64_t oldest = (int64_t)trace_position(reader->ring) + 1 - TRACE_RING_EVENTS;
@@ -11,8 +14,8 @@ static size_t skip_lost(struct trace_reader *reader, uint64_t end) {
     return lost;
 }
 
-size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event *events,
-                  size_t capacity) {
+RACES_BY_DESIGN size_t trace_read(struct trace_reader *reader, uint64_t end,
+                                  struct trace_event *events, size_t capacity) {
     skip_lost(reader, end);
     size_t count = min_i64(end - reader->position, capacity);
     for (size_t index = 0; index < count; index++) {
@@ -25,7 +28,7 @@ size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event 
     return count - torn;
 }
 
-bool trace_read_open(const struct trace_reader *reader, struct trace_event *event) {
+RACES_BY_DESIGN bool trace_read_open(const struct trace_reader *reader, struct trace_event *event) {
     struct trace_event span = reader->ring->events[reader->position % TRACE_RING_EVENTS];
     atomic_thread_fence(memory_order_acquire);
     bool is_open =

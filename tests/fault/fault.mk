@@ -33,7 +33,6 @@ build/tsan/test_threads: build/tsan/tests/unit/test_threads.o
 build/tsan/rankscope build/tsan/test_threads: build/tsan/librankscope.a
 	@$(CC) $(TSAN) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lcmocka -o $@
 
-tsan: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/fault/tsan_suppressions
 tsan: build/rankscope build/tsan/rankscope build/tsan/test_threads $(VENV)/installed
 	build/tsan/test_threads
 	$(SHORT_SOAK) --binary build/tsan/rankscope --connections 30 --threads 2 --step-timeout 15
