@@ -2,13 +2,13 @@
 # make run     serve MODEL on TP ranks      make lint    formatters and linters
 # make bench   speed against this machine's limits      make server-example   the load test
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-TP ?= 2
+# Two ranks, unless there is exactly one GPU.
+TP ?= $(if $(filter 1,$(shell nvidia-smi --list-gpus 2>/dev/null | grep -c ^GPU)),1,2)
 ARGS ?=
 VENV ?= build/venv
 
 MAKEFLAGS += --jobs=$(shell nproc) --no-builtin-rules
 .DELETE_ON_ERROR:
-.SECONDARY:
 .PHONY: all run test lint format bench server-example clean
 
 CFLAGS ?= -O3 -g
