@@ -1,0 +1,183 @@
+#!/usr/bin/env python3
+"""What profiling costs a server on two ranks: throughput, pauses during a stop, and the stop."""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from harness import BUILD, DEFAULT_MODEL, run_json, serving, spread
+
+# Deep and thin, so that it makes a million events in seconds.
+THIN_MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 512,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+}
+PAIR_TOKENS = 24
+
+
+def post(url: str, body: dict[str, Any] | None = None) -> Any:
+    return json.load(urllib.request.urlopen(url, json.dumps(body or {}).encode()))
+
+
+def token_times(url: str, tokens: int) -> Iterator[float]:
+    body = {"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    data = json.dumps(body | {"stream": True}).encode()
+    with urllib.request.urlopen(f"{url}/v1/completions", data) as response:
+        yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
+
+
+def step_seconds(url: str) -> float:
+    """The mean of one stream's decode steps."""
+    times = list(token_times(url, PAIR_TOKENS))
+    return (times[-1] - times[1]) / (len(times) - 2)
+
+
+@contextmanager
+def two_ranks(model: Any, folder: Path, *flags: str) -> Iterator[str]:
+    with serving(model, "-tp=2", f"--profile-dir={folder}", "--disable-log-stats", *flags) as server:
+        step_seconds(server.url)
+        time.sleep(0.3)  # in which the ranks measure their ceilings
+        yield server.url
+
+
+def fill(url: str, events: int) -> None:
+    """Starts a recording, and gives each rank that many events."""
+    post(f"{url}/start_profile")
+    step_seconds(url)
+    per_run = post(f"{url}/stop_profile")["ranks"][0]["events"]
+    post(f"{url}/start_profile")
+    for _ in range(math.ceil(events / per_run)):
+        step_seconds(url)
+
+
+def describe_pairs(slowdowns: list[float]) -> str:
+    """The median, with its 95% interval by the sign test."""
+    ordered = sorted(100 * value for value in slowdowns)
+    outside = max(int(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1, 0)
+    low, high = ordered[outside], ordered[-1 - outside]
+    return f"{statistics.median(ordered):+.2f}% ({low:+.2f} to {high:+.2f}; {len(ordered)} pairs)"
+
+
+def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
+    """Each round compares two servers with the flight recorder off and on, and the first with
+    itself while it records. The order alternates; each launch places memory anew."""
+    flight, recording, steps = [], [], []
+    for _ in range(options.launches):
+        with (
+            two_ranks(options.model, folder, "--no-flight-recorder") as off,
+            two_ranks(options.model, folder) as on,
+        ):
+
+            def while_recording(url: str = off) -> float:
+                post(f"{url}/start_profile")
+                seconds = step_seconds(url)
+                events.append(post(f"{url}/stop_profile")["ranks"][0]["events"] / PAIR_TOKENS)
+                return seconds
+
+            events: list[float] = []
+            for turn in range(options.pairs):
+                runs = [lambda: step_seconds(on), lambda: step_seconds(off), while_recording]
+                order = -1 if turn % 2 else 1
+                with_flight, bare, recorded = [run() for run in runs[::order]][::order]
+                flight.append(with_flight / bare - 1)
+                recording.append(recorded / bare - 1)
+                steps.append(bare)
+    costs = run_json(BUILD / "release/tests/load/bench_profiler", folder)
+    step_ns = 1e9 * statistics.median(steps)
+    probes_ns = events[0] * costs["event_ns"] + costs["step_ns"]
+    # A rank's spooling takes a core from it, and holds up its peer as well.
+    spools_ns = 2 * events[0] * costs["spool_ns"]
+    print(f"A decode step takes {step_ns / 1e6:.2f} ms and has {events[0]:.0f} events a rank")
+    print("An event costs {event_ns} ns, a step {step_ns} more, spooling {spool_ns}".format(**costs))
+    for name, cost_ns, pairs, limit in (
+        ("flight recorder", probes_ns, flight, 0.5),
+        ("full recording", probes_ns + spools_ns, recording, 2),
+    ):
+        share = f"{100 * cost_ns / step_ns:.2f}% (limit {limit}%)"
+        print(f"The {name} costs {share}; measured: {describe_pairs(pairs)}")
+
+
+def measure_pause(name: str, url: str, events: int) -> None:
+    """Four streams flow from two seconds before a stop until after it."""
+    fill(url, events)
+    streams: list[list[float]] = [[] for _ in range(4)]
+    done = threading.Event()
+
+    def follow(times: list[float]) -> None:
+        for moment in token_times(url, 8000):
+            times.append(moment)
+            if done.is_set():
+                break
+
+    threads = [threading.Thread(target=follow, args=[times]) for times in streams]
+    for thread in threads:
+        thread.start()
+    time.sleep(2)
+    start = time.perf_counter()
+    written = post(f"{url}/stop_profile")["ranks"][0]["events"]
+    end = time.perf_counter()
+    done.set()
+    for thread in threads:
+        thread.join()
+    assert all(times[-1] > end for times in streams), "a stream ended before the stop did"
+    gaps = [(after, after - before) for times in streams for before, after in pairwise(times)]
+    usual = statistics.median(gap for moment, gap in gaps if moment < start)
+    longest = max(gap for moment, gap in gaps if moment >= start)
+    print(
+        f"A stop under load, {name}: {written:,} events a rank in {end - start:.2f} s; the longest "
+        f"gap is {1000 * (longest - usual):.0f} ms past the usual {1000 * usual:.1f} (limit 100)"
+    )
+
+
+def measure_pauses(options: argparse.Namespace, folder: Path) -> None:
+    with two_ranks(options.model, folder) as url:
+        measure_pause(options.model, url, 200_000)
+    with two_ranks(folder, folder, "--load-format=dummy") as url:
+        measure_pause("thin model", url, 10**6)
+
+
+def measure_writing(options: argparse.Namespace, folder: Path) -> None:
+    seconds = []
+    with two_ranks(folder, folder, "--load-format=dummy") as url:
+        for _ in range(3):
+            fill(url, 10**6)
+            start = time.perf_counter()
+            rank = post(f"{url}/stop_profile")["ranks"][0]
+            seconds.append(time.perf_counter() - start)
+    print(
+        f"An idle server writes {rank['events']:,} events a rank ({rank['bytes'] / 1e6:.0f} MB, "
+        f"{rank['dropped']} lost) in {spread(seconds)} s (limit 3)"
+    )
+
+
+PARTS = {"overhead": measure_overhead, "pauses": measure_pauses, "writing": measure_writing}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--launches", type=int, default=4)
+    parser.add_argument("--pairs", type=int, default=14, help="for each launch")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "config.json").write_text(json.dumps(THIN_MODEL))
+        for part in [arguments.only] if arguments.only else PARTS:
+            PARTS[part](arguments, Path(scratch))
