@@ -17,7 +17,6 @@ type Interval = { start_us: number; end_us: number };
 interface Analysis {
   profile: { id: string; time: string | null; trigger: string | null } | null;
   warnings: string[];
-  duration_us: number;
   summary: string;
   findings: Finding[];
   ranks: Rank[];

@@ -68,7 +68,7 @@ export function formatTime(isoTime) {
  * @param {string} name
  */
 export function formatName(name) {
-  return name.replaceAll("_", " ").replace(/\bkv\b/, "KV");
+  return name.replaceAll("_", " ").replace(/\b(kv|[cg]pu)\b/, (word) => word.toUpperCase());
 }
 
 /** @param {number} value @param {number} low @param {number} high */

@@ -7,12 +7,15 @@ import { attempt, notice } from "./notice.js";
 import { Profiles } from "./profiles.js";
 
 const POLL_MS = 1000;
+const SILENCE_MS = 10_000;
 const POLLS_FOR_EACH_LISTING = 5;
 
 const live = new LivePlots();
 const profiles = new Profiles();
 const controls = new Controls(async (id) => {
-  location.hash = id ?? location.hash;
+  if (id) {
+    location.hash = id;
+  }
   await showStatus();
 });
 
@@ -43,30 +46,35 @@ function askForKey() {
 }
 
 /**
- * @param {number} count of the polls before this one
- * @returns {Promise<void>}
+ * @param {boolean} withProfiles
+ * @returns {Promise<boolean>} whether the server wants another key
  */
-async function poll(count) {
-  live.add(
-    await callApi("metrics")
-      .then((reply) => reply.text())
-      .catch(() => ""),
-  );
+async function poll(withProfiles) {
+  const silence = setTimeout(() => controls.showState("unreachable"), SILENCE_MS);
+  const metrics = callApi("metrics").then((reply) => reply.text());
+  live.add(await metrics.catch(() => ""));
   try {
-    if (count % POLLS_FOR_EACH_LISTING === 0) {
-      await profiles.refresh();
-    }
-    await showStatus();
+    await Promise.all([showStatus(), withProfiles && profiles.refresh()]);
+    return false;
   } catch (error) {
     const status = error instanceof ApiError ? error.status : 0;
     controls.showState({ 401: "locked", 503: "not ready" }[status] ?? "unreachable");
-    if (status === 401) {
+    return status === 401;
+  } finally {
+    clearTimeout(silence);
+  }
+}
+
+async function watch() {
+  for (let count = 0; ; count++) {
+    if (await poll(count % POLLS_FOR_EACH_LISTING === 0)) {
       await askForKey();
       profiles.showChosen();
-      return poll(0);
+      count = -1;
+    } else {
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }
   }
-  setTimeout(poll, POLL_MS, count + 1);
 }
 
 document.body.append(controls.element, notice, live.element, profiles.element);
@@ -74,4 +82,4 @@ addEventListener("hashchange", () =>
   attempt(() => Promise.all([profiles.refresh(), profiles.showChosen()])),
 );
 profiles.showChosen();
-poll(0);
+watch();

@@ -11,7 +11,7 @@ import { button, note, section } from "../common/widgets.js";
  */
 function withCode(text) {
   return text
-    .split(/(`[^`]+`|(?<![\w-])--[a-z][a-z-]*)/)
+    .split(/(`[^`]+`|(?<![\w-])--?[a-z][a-z-]*)/)
     .map((piece, index) => (index % 2 ? html("code", {}, piece.replaceAll("`", "")) : piece));
 }
 

@@ -19,6 +19,7 @@ import { STATES } from "./ranks.js";
  */
 
 const MAX_SPAN_ROWS = 3;
+const COLUMN_PIXELS = 3;
 
 /** @returns {Lane} */
 function axisLane() {
@@ -73,19 +74,17 @@ function stepsLane(steps) {
 }
 
 /**
- * The bins under the pixel at `x`: at least one.
+ * The bins under the column at `x`: at least one.
  * @param {number[]} values
  * @param {number} bin_us
  * @param {Painter} painter
  * @param {number} x
  */
 function binsAt(values, bin_us, painter, x) {
-  const time_us = painter.view.start_us + Math.floor(x) * painter.pixel_us;
+  const column_us = COLUMN_PIXELS * painter.pixel_us;
+  const time_us = painter.view.start_us + Math.floor(x / COLUMN_PIXELS) * column_us;
   const first = clamp(Math.floor(time_us / bin_us), 0, values.length - 1);
-  return values.slice(
-    first,
-    Math.max(first + 1, Math.floor((time_us + painter.pixel_us) / bin_us)),
-  );
+  return values.slice(first, Math.max(first + 1, Math.floor((time_us + column_us) / bin_us)));
 }
 
 /**
@@ -146,12 +145,12 @@ class RankLane {
   /** @param {Painter} painter */
   draw(painter) {
     painter.rectangle(0, 0, painter.width, this.height, "idle");
-    for (let x = 0; x < painter.width; x++) {
+    for (let x = 0; x < painter.width; x += COLUMN_PIXELS) {
       let top = this.height;
       for (const [state] of STATES) {
         const height = this.shareAt(state, painter, x) * this.height;
         top -= height;
-        painter.rectangle(x, top, 1, height, state);
+        painter.rectangle(x, top, COLUMN_PIXELS, height, state);
       }
     }
     for (const { start_us, end_us, rows } of this.exactWindows(painter)) {
@@ -210,9 +209,9 @@ function counterLane(label, values, bin_us, unit) {
     height,
     draw(painter) {
       painter.rectangle(0, height - 1, painter.width, 1, "line");
-      for (let x = 0; x < painter.width; x++) {
+      for (let x = 0; x < painter.width; x += COLUMN_PIXELS) {
         const filled = (valueAt(painter, x) / full) * height;
-        painter.rectangle(x, height - filled, 1, filled, "counter");
+        painter.rectangle(x, height - filled, COLUMN_PIXELS, filled, "counter");
       }
       painter.text(4, height / 2, `at most ${highest}${unit}`, "muted");
     },

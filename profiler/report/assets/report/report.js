@@ -1,6 +1,6 @@
 // One profile's report. A section for which the traces hold nothing is left out.
 import { html } from "../common/dom.js";
-import { formatCount, formatDuration, formatName, formatTime } from "../common/format.js";
+import { formatCount, formatName, formatTime } from "../common/format.js";
 import { findingsSection } from "./findings.js";
 import { collectivesSection, hostSection, operationsSection, stepsSection } from "./operations.js";
 import { ranksSection } from "./ranks.js";
@@ -23,7 +23,6 @@ function reportHeading(analysis, actions) {
   const { profile, ranks, phases, requests } = analysis;
   const steps = phases.reduce((sum, phase) => sum + phase.steps, 0);
   const facts = [
-    analysis.duration_us > 0 && formatDuration(analysis.duration_us),
     formatCount(ranks.length, "rank"),
     ...new Set(ranks.map((rank) => rank.device)),
     steps > 0 && formatCount(steps, "step"),

@@ -7,7 +7,7 @@ import { note, section, swatch, tint, withTooltip } from "../common/widgets.js";
 /** @typedef {ReturnType<typeof logScale>} LogScale */
 
 const PLOT = { width: 960, height: 340, left: 60, right: 945, top: 14, bottom: 298 };
-const LABELLED_POINTS = 10;
+const LABELLED_POINTS = 12;
 
 /**
  * Whole decades around `values`.
@@ -55,7 +55,13 @@ function roofLine(x, y, gb_per_s, gflop_per_s) {
   const slope = (Math.atan2(ridgeY - startY, ridgeX - startX) * 180) / Math.PI;
   return [
     svg("path", { class: "roof", d: `M${startX} ${startY}L${ridgeX} ${ridgeY}H${PLOT.right}` }),
-    plotText(startX + 8, startY - 11, "start", `memory: ${formatNumber(gb_per_s)} GB/s`, slope),
+    plotText(
+      (startX + ridgeX) / 2,
+      (startY + ridgeY) / 2 - 8,
+      "middle",
+      `memory: ${formatNumber(gb_per_s)} GB/s`,
+      slope,
+    ),
     plotText(PLOT.right - 6, ridgeY - 7, "end", `compute: ${formatNumber(gflop_per_s)} GFLOP/s`),
   ];
 }
@@ -72,40 +78,61 @@ function describePoint({ operation }) {
 }
 
 /**
- * Dots, and labels for the largest where they fit.
- * @param {RoofPoint[]} points
+ * A box by its centre and half its size.
+ * @typedef {{ x: number, y: number, dx: number, dy: number }} Box
+ */
+
+/**
+ * A free place beside `dot` for `text`, if there is one.
+ * @param {Box} dot
+ * @param {string} text
+ * @param {Box[]} taken
+ */
+function placeLabel(dot, text, taken) {
+  const [dx, dy] = [3.2 * text.length + 2, 6];
+  const places = [
+    [1, 0],
+    [-1, 0],
+    [0, -1],
+    [0, 1],
+  ].map(([right, down]) => ({
+    x: dot.x + right * (dot.dx + dx + 1),
+    y: dot.y + down * (dot.dy + dy + 1),
+    dx,
+    dy,
+  }));
+  return places.find(
+    ({ x, y }) =>
+      x + dx < PLOT.width &&
+      taken.every((box) => Math.abs(box.x - x) > box.dx + dx || Math.abs(box.y - y) > box.dy + dy),
+  );
+}
+
+/**
+ * @param {RoofPoint[]} points the largest first
  * @param {LogScale} x
  * @param {LogScale} y
  */
 function roofDots(points, x, y) {
-  /** @type {{ cx: number, cy: number }[]} */
-  const labelled = [];
-  const dots = points.map((point) => {
-    const { name, phase, share } = point.operation;
-    const place = {
-      cx: x.at(point.intensity),
-      cy: y.at(point.gflop_per_s),
-      r: 3 + 15 * share ** 0.5,
-    };
-    const fits = labelled.every(
-      ({ cx, cy }) => Math.abs(cx - place.cx) > 90 || Math.abs(cy - place.cy) > 12,
-    );
-    const hasLabel = fits && labelled.length < LABELLED_POINTS && labelled.push(place) > 0;
-    const dot = withTooltip(svg("circle", { ...place, style: tint(phase) }), () =>
-      describePoint(point),
-    );
-    const label =
-      hasLabel && plotText(place.cx + place.r + 4, place.cy + 4, "start", name.slice(0, 24));
-    return { dot, label };
+  const boxes = points.map(({ intensity, gflop_per_s, operation }) => {
+    const radius = 3 + 15 * Math.sqrt(operation.share);
+    return { x: x.at(intensity), y: y.at(gflop_per_s), dx: radius, dy: radius };
   });
-  return [
-    ...dots.map(({ dot }) => dot),
-    svg(
-      "g",
-      { class: "labels" },
-      dots.map(({ label }) => label),
-    ),
-  ];
+  const dots = points.map((point, at) => {
+    const circle = { cx: boxes[at].x, cy: boxes[at].y, r: boxes[at].dx };
+    const style = tint(point.operation.phase);
+    return withTooltip(svg("circle", { ...circle, style }), () => describePoint(point));
+  });
+  const labels = svg("g", { class: "labels" });
+  points.slice(0, LABELLED_POINTS).forEach(({ operation }, at) => {
+    const text = operation.name.slice(0, 24);
+    const place = placeLabel(boxes[at], text, boxes);
+    if (place) {
+      boxes.push(place);
+      labels.append(plotText(place.x, place.y + 4, "middle", text));
+    }
+  });
+  return [...dots, labels];
 }
 
 /**

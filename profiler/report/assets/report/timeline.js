@@ -9,12 +9,29 @@ import { STATES } from "./ranks.js";
 const LANE_GAP = 6;
 const NARROWEST_US = 1;
 
+/**
+ * Time 0 may be a request's arrival, long before the ranks recorded. They would look idle there.
+ * @param {Timeline} timeline
+ * @returns {Interval}
+ */
+function recordedInterval({ bins, bin_us, ranks, steps, windows }) {
+  const firstBins = ranks.flatMap((rank) =>
+    STATES.map(([state]) => rank[state].findIndex(Boolean)),
+  );
+  const starts = [
+    ...firstBins.filter((bin) => bin >= 0).map((bin) => bin * bin_us),
+    ...steps.slice(0, 1).map(([, start_us]) => start_us),
+    ...windows.map(({ start_us }) => start_us),
+  ];
+  return { start_us: starts.length > 0 ? Math.min(...starts) : 0, end_us: bins * bin_us };
+}
+
 export class TimelineView {
   /** @param {Timeline} timeline */
   constructor(timeline) {
     this.timeline = timeline;
-    this.whole = { start_us: 0, end_us: timeline.bins * timeline.bin_us };
-    /** @type {Interval} */
+    this.whole = recordedInterval(timeline);
+    this.whole_us = this.whole.end_us - this.whole.start_us;
     this.view = this.whole;
     /** @type {[from_us: number, to_us: number] | null} */
     this.dragged = null;
@@ -40,7 +57,7 @@ export class TimelineView {
 
   makeToolbar() {
     const parts = this.timeline.windows.filter(
-      ({ start_us, end_us }) => end_us - start_us < 0.99 * this.whole.end_us,
+      ({ start_us, end_us }) => end_us - start_us < 0.99 * this.whole_us,
     );
     const windows = parts.map((window) =>
       button(window.label, () => this.show(window), { title: "Every operation is shown here" }),
@@ -94,8 +111,12 @@ export class TimelineView {
 
   /** @param {Interval} interval */
   show({ start_us, end_us }) {
-    const width_us = clamp(end_us - start_us, NARROWEST_US, this.whole.end_us);
-    const from_us = clamp((start_us + end_us - width_us) / 2, 0, this.whole.end_us - width_us);
+    const width_us = clamp(end_us - start_us, NARROWEST_US, this.whole_us);
+    const from_us = clamp(
+      (start_us + end_us - width_us) / 2,
+      this.whole.start_us,
+      this.whole.end_us - width_us,
+    );
     this.view = { start_us: from_us, end_us: from_us + width_us };
     this.dragged = null;
     this.draw();
@@ -116,7 +137,7 @@ export class TimelineView {
     const step = this.timeline.steps.find(
       ([, start_us, duration_us]) => start_us + duration_us > time_us,
     );
-    const around_us = Math.min(step?.[2] ?? Infinity, this.whole.end_us / 8);
+    const around_us = Math.min(step?.[2] ?? Infinity, this.whole_us / 8);
     this.reveal({ start_us: time_us - around_us / 2, end_us: time_us + 1.5 * around_us });
   }
 
@@ -193,7 +214,7 @@ export class TimelineView {
     if (this.canvas.clientWidth <= GUTTER) {
       return;
     }
-    this.range.value = `${formatDuration(this.width_us)} of ${formatDuration(this.whole.end_us)}`;
+    this.range.value = `${formatDuration(this.width_us)} of ${formatDuration(this.whole_us)}`;
     const painter = new Painter(this.canvas, this.view);
     painter.clear();
     let top = 0;

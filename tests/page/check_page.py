@@ -1,0 +1,135 @@
+"""The page at `/`, in Chromium, on a real server. Run by `make test-page`."""
+
+import gzip
+import json
+import subprocess
+
+import pytest
+from selenium.webdriver import Keys
+from support.server import BINARY, Server
+
+KEY = "sesame-é"
+MODEL_NAME = '<img src=x onerror="alert(1)">'
+AUTHORIZED = {"Authorization": f"Bearer {KEY}".encode()}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with Server(tiny_model(), "-tp", 2, "--api-key", KEY, "--served-model-name", MODEL_NAME) as it:
+        yield it
+
+
+def sign_in(browser, url):
+    browser.driver.get(url)
+    browser.find("dialog input").send_keys(f" {KEY} ", Keys.ENTER)
+    browser.wait_for_text(".state", "idle")
+
+
+def send_load(server, request_id="load"):
+    body = {"prompt": [[1, 2, 3, 4, 5]] * 3, "max_tokens": 20, "ignore_eos": True}
+    assert (
+        server.post("/v1/completions", body, AUTHORIZED | {"X-Request-Id": request_id}).status
+        == 200
+    )
+
+
+def take_profile(server) -> dict:
+    assert server.post("/start_profile", None, AUTHORIZED).status == 200
+    send_load(server)
+    return server.post("/stop_profile", None, AUTHORIZED).json()
+
+
+def open_profile_id(browser) -> str:
+    browser.find(".report h1")
+    return browser.driver.current_url.split("#")[1]
+
+
+def test_start_load_stop_and_read_the_report(browser, server):
+    sign_in(browser, server.url)
+    assert browser.find(".served").text.startswith(f"{MODEL_NAME} · 2 ranks")
+    browser.press("Start")
+    browser.wait_for_text(".state", "recording")
+    send_load(server, "my-request")
+    output_rate = "[aria-label='Tokens a second'] .figures div:first-child strong"
+    browser.until(lambda: browser.texts(output_rate)[0] not in ["0", "–"])
+    browser.press("Stop")
+
+    folder = server.profile_dir / open_profile_id(browser)
+    analysis = json.loads(subprocess.check_output([BINARY, "analyze", folder, "--json"]))
+    titles = browser.texts(".report h2")
+    assert titles[:5] == ["Findings", "Time by rank", "Timeline", "Roofline", "Slowest requests"]
+    assert browser.texts(".summary") == [analysis["summary"]]
+    assert len(browser.all(".finding")) == len(analysis["findings"])
+    assert [row[0] for row in browser.rows("Time by rank")] == ["0", "1"]
+    assert [row[1] for row in browser.rows("Slowest requests")] == ["5 → 20"] * 3
+    assert all("my-request" in row[0] for row in browser.rows("Slowest requests"))
+    assert browser.rows("Operations")[0][0] == analysis["operations"][0]["name"]
+    assert len(browser.all(".roofline circle")) >= 5
+    assert browser.find("aside [aria-current]").get_attribute("href").endswith(folder.name)
+
+    loaded = browser.driver.execute_script("return performance.getEntriesByType('resource')")
+    assert all(
+        entry["name"].startswith(server.url) and "sesame" not in entry["name"] for entry in loaded
+    )
+    assert browser.all("img") == []
+
+
+def test_a_wrong_key_is_asked_for_again_and_a_link_then_opens(browser, server):
+    profile_id = take_profile(server)["id"]
+    browser.driver.get(f"{server.url}/#{profile_id}")
+    browser.find("dialog input").send_keys("wrong", Keys.ENTER)
+    browser.wait_for_text("dialog", "refused")
+    assert browser.all("aside a") == []
+    browser.find("dialog input").send_keys(KEY, Keys.ENTER)
+    assert open_profile_id(browser) == profile_id
+
+
+def test_a_snapshot_opens_and_others_profiles_are_listed(browser, server):
+    sign_in(browser, server.url)
+    send_load(server)
+    browser.press("Snapshot")
+    browser.wait_for_text(".report > header", "trigger: snapshot")
+
+    profile_id = take_profile(server)["id"]
+    link = browser.find(f"aside a[href='#{profile_id}']")
+    assert not (server.profile_dir / profile_id / "report.html").exists()
+    link.click()
+    browser.wait_for_text(".report > header", "trigger: request")
+
+    browser.driver.get(f"{server.url}/#123")
+    browser.wait_for_text(".warning", "123")
+
+
+def test_downloads_and_perfetto_get_the_server_s_bytes(browser, server, perfetto, tmp_path):
+    manifest = take_profile(server)
+    folder, name = server.profile_dir / manifest["id"], manifest["ranks"][1]["file"]
+    sign_in(browser, f"{server.url}/#{manifest['id']}")
+    browser.press("Download")
+    browser.press(name)
+    browser.until((tmp_path / name).exists)
+    assert (tmp_path / name).read_bytes() == (folder / "ranks" / name).read_bytes()
+
+    assert perfetto.visits == 0
+    browser.press("Open in Perfetto")
+    browser.driver.switch_to.window(browser.until(lambda: browser.driver.window_handles[1:])[0])
+    received = browser.until(lambda: browser.driver.execute_script("return window.received"))
+    assert bytes(received["buffer"]) == (folder / "merged.trace.json.gz").read_bytes()
+    assert json.loads(gzip.decompress(bytes(received["buffer"])))["traceEvents"]
+
+
+def test_with_no_key_an_idle_profile_reads_and_a_lost_server_shows(browser, tiny_model, tmp_path):
+    with Server(tiny_model()) as server:
+        browser.driver.get(server.url)
+        browser.press("Start")
+        browser.press("Stop")
+        report = tmp_path / f"{open_profile_id(browser)}-report.html"
+        assert browser.all("dialog, canvas") == []
+        browser.press("Download")
+        browser.press("report.html")
+        browser.until(report.exists)
+        summary = browser.texts(".summary")
+    browser.wait_for_text(".state", "unreachable")
+    assert browser.all(".bar button:enabled") == []
+
+    browser.driver.get(report.as_uri())
+    assert browser.texts(".summary") == summary
