@@ -74,7 +74,7 @@ export class Controls {
     const canStop = state === "armed" || state === "recording";
     this.start.disabled = this.detail.disabled = this.isCalling || state !== "idle";
     this.stop.disabled = this.isCalling || !canStop;
-    this.snapshot.disabled = this.start.disabled;
+    this.snapshot.disabled = this.start.disabled && this.stop.disabled;
   }
 
   /** @param {ProfileStatus} status @param {string} model */

@@ -6,6 +6,7 @@ import { attempt } from "./notice.js";
 
 const PERFETTO = "https://ui.perfetto.dev";
 const PERFETTO_TIMEOUT_MS = 60_000;
+export const REPORT = "report.html";
 const MERGED_TRACE = "merged.trace.json.gz";
 
 /**
@@ -72,7 +73,8 @@ async function openInPerfetto(id) {
 
 /** @param {Manifest} manifest */
 export function profileActions({ id, files }) {
-  const links = Object.keys(files).map((file) => downloadLink(id, file));
+  const names = new Set([REPORT, MERGED_TRACE, ...Object.keys(files).sort()]);
+  const links = [...names].map((file) => downloadLink(id, file));
   return html(
     "div",
     { class: "toolbar" },

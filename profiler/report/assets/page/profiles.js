@@ -4,7 +4,7 @@ import { formatBytes, formatCount, formatName, formatTime } from "../common/form
 import { note } from "../common/widgets.js";
 import { readAnalysis, reportView } from "../report/report.js";
 import { callApi, callJson, profilePath } from "./api.js";
-import { profileActions } from "./downloads.js";
+import { profileActions, REPORT } from "./downloads.js";
 
 /** @param {Manifest} manifest */
 function profileLink({ id, time, trigger, reason, first_step, last_step, ranks }) {
@@ -29,7 +29,7 @@ async function loadReport(id) {
   let actions;
   try {
     actions = profileActions(await callJson(profilePath(id)));
-    const text = await (await callApi(profilePath(id, "report.html"))).text();
+    const text = await (await callApi(profilePath(id, REPORT))).text();
     return reportView(readAnalysis(new DOMParser().parseFromString(text, "text/html")), actions);
   } catch (error) {
     const warning = html("p", { class: "warning" }, /** @type {Error} */ (error).message);
