@@ -1,15 +1,13 @@
 """The CUDA back end serves as the CPU's does, and its profiles say what each kernel was for."""
 
-import gzip
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 from gpu.on_double import SMALL, needs_double, serve, write_gpu_model
+from gpu.traces import check_whole, device_work, operations
 from support.models import VARIANTS
 from support.parity import Error, summarize
 from support.processes import kill_rank, rank_pids
+from support.profiles import end_of, stop, succeed
 from support.server import Server
 
 pytestmark = needs_double
@@ -52,11 +50,58 @@ def check_greedy(cpu, choices):
         assert np.subtract(best, expected["token_logprobs"][new]).max() <= TOLERANCE.largest
 
 
+def profile_of(server, run):
+    succeed(server, "/start_profile")
+    result = run(server)
+    return result, stop(server)
+
+
+def check_hta_loads(profile):
+    from hta.trace_analysis import TraceAnalysis
+
+    folder = str(profile.folder / "ranks")
+    analysis = TraceAnalysis(trace_dir=folder, include_last_profiler_step=True)
+    breakdown = analysis.get_temporal_breakdown(visualize=False).set_index("rank")
+    for rank, trace in enumerate(profile.ranks):
+        work = device_work(trace)
+        span_us = end_of(work[-1]) - work[0]["ts"]
+        assert breakdown.loc[rank]["kernel_time(us)"] == pytest.approx(span_us, abs=2)
+        table = analysis.t.get_trace(rank)
+        on_device = table[table["stream"] > 0]
+        assert len(on_device) == len(work) and (on_device["index_correlation"] > 0).all()
+
+
+def sample_one(server):
+    options = {"temperature": 1, "seed": 1, "top_k": 40, "repetition_penalty": 1.1}
+    return generate(server, PROMPTS[2:], echo=True, logprobs=1, **options)
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", VARIANTS)
-def test_two_ranks_with_graphs_match_the_cpu(name, tmp_path):
+def test_two_ranks_with_graphs_match_the_cpu_through_three_profiles(name, tmp_path):
     model = write_gpu_model(name, tmp_path / name)
-    with serve(model, "-tp", 2) as gpu, Server(model, *SMALL, "--device", "cpu") as cpu:
+    with serve(model, "-tp", 2) as gpu, Server(model, *SMALL, "-tp", 2, "--device", "cpu") as cpu:
         assert "2 ranks on Emulated GPU" in gpu.log and "Captured 6 CUDA graphs" in gpu.log
-        check_logprobs(cpu, generate(gpu, echo=True, logprobs=1), name)
-        check_greedy(cpu, generate(gpu))
-        check_logprobs(cpu, generate(gpu, PROMPTS[2:], echo=True, logprobs=1, temperature=1, seed=1), name)
+        scored, first = profile_of(gpu, lambda server: generate(server, echo=True, logprobs=1))
+        greedy, second = profile_of(gpu, generate)
+        sampled, third = profile_of(gpu, sample_one)
+        check_logprobs(cpu, scored + sampled, name)
+        check_greedy(cpu, greedy)
+
+        for profile in first, second, third:
+            check_whole(profile)
+            assert any("graph" in kernel["args"] for kernel in profile.kernels())
+        check_hta_loads(third)
+        _, expected = profile_of(cpu, sample_one)
+        for rank in 0, 1:
+            assert operations(third, rank) == operations(expected, rank)
+
+
+def test_eager_ranks_that_share_a_gpu_restart_after_a_crash(tiny_model):
+    with serve(tiny_model("qwen3"), "-tp", 2, "--enforce-eager", "--share-gpus", gpus=1) as server:
+        (before,), profile = profile_of(server, sample_one)
+        check_whole(profile)
+        assert not any("graph" in kernel["args"] for kernel in profile.kernels())
+        kill_rank(server, 1)
+        rank_pids(server)
+        assert sample_one(server) == [before]

@@ -1,0 +1,109 @@
+"""A GPU's profile under each option, and where CUPTI falls short."""
+
+import gzip
+
+import pytest
+from gpu.on_double import needs_double, serve
+from gpu.traces import check_whole, is_well_labelled
+from support.profiles import Profile, end_of, generate, record, select, stop, succeed
+from support.traces import analyze
+
+pytestmark = needs_double
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with serve(tiny_model("qwen3"), "-tp", 2) as server:
+        record(server)  # from here on the prompt is in the prefix cache, so all steps are alike
+        yield server
+
+
+@pytest.fixture(scope="module")
+def profile(server):
+    return record(server, record_shapes=True, with_modules=True, profile_memory=True)
+
+
+def names(profile) -> list[str]:
+    return [kernel["name"] for kernel in profile.kernels()]
+
+
+def flops(profile) -> int:
+    kernels = profile.kernels()
+    return sum(kernel["args"]["flops"] for kernel in kernels if "Seq" not in kernel["args"])
+
+
+def test_a_trace_names_its_gpu_and_gives_its_ceilings_and_clocks(profile):
+    (gpu,) = profile.ranks[1]["deviceProperties"]
+    assert gpu["uuid"] == "GPU-d0000000-0000-0000-0000-000000000001"
+    assert gpu["pciBusId"] == "0000:1b:00.0"
+    assert gpu["peakBytesPerSecond"] == 2 * 2000e6 * 64 / 8
+    assert gpu["peakFlopsPerSecond"] == 4 * 1000e6 * 4096
+    throttle = {"throttled": 1, "power_cap": 1, "thermal": 0, "power_brake": 0}
+    clocks = select(profile.ranks[1], name="gpu")[0]["args"]
+    assert clocks == {"sm_mhz": 1000, "memory_mhz": 2000} | throttle
+    assert all(select(profile.ranks[1], name="memory")[-1]["args"].values())
+
+
+def test_one_kernel_of_a_replayed_operation_stands_for_it(profile):
+    check_whole(profile)
+    wanted = {"op": "o_proj", "layer": 1, "step": profile.steps[-1], "graph": True}.items()
+    several = [kernel["args"] for kernel in profile.kernels() if wanted <= kernel["args"].items()]
+    (principal,) = (args for args in several if args["flops"])
+    assert len(several) == 3
+    assert principal["Input Dims"] == [[1, 256], [96, 256]]
+    assert (principal["flops"], principal["bytes"]) == (2 * 96 * 256, 2 * (96 * 256 + 96 + 256))
+    assert principal["Module Hierarchy"] == "model.layers.1.self_attn.o_proj"
+
+
+def test_the_analysis_sees_computing_and_communication(profile):
+    for rank in analyze(profile.folder)["ranks"]:
+        assert rank["compute_us"] > 0 and rank["communication_us"] > 0
+
+
+def test_coarser_details_hold_the_same_work(server, profile):
+    layers, steps = record(server, detail="layer"), record(server, detail="step")
+    each_step = ["embed", "all_reduce", "layer", "layer", "final_norm", "lm_head"]
+    assert names(layers)[: len(each_step)] == each_step
+    assert names(steps) == ["forward"] * 3
+    assert flops(layers) == flops(steps) == flops(profile)
+
+
+def test_a_snapshot_has_a_span_for_each_step(server, profile):
+    snapshot = Profile(succeed(server, "/snapshot_profile", {"seconds": 3600}))
+    spans = snapshot.kernels()
+    assert [span["args"]["step"] for span in spans] == snapshot.steps
+    assert all(end_of(one) <= next["ts"] for one, next in zip(spans, spans[1:], strict=False))
+    assert snapshot.ranks[0]["deviceProperties"] == profile.ranks[0]["deviceProperties"]
+
+
+def test_a_byte_budget_ends_both_ranks_on_one_step(server):
+    succeed(server, "/start_profile", {"max_bytes": 120_000})
+    generate(server, 8)
+    profile = stop(server)
+    assert profile.manifest["ended_by"] == "max_bytes" and 0 < len(profile.steps) < 8
+    assert all(len(gzip.decompress(path.read_bytes())) <= 120_000 for path in profile.paths)
+
+
+def test_an_outer_profiler_is_started_and_stopped_and_cupti_left_alone(server):
+    assert names(record(server, activities=["CUDA_PROFILER"])) == ["forward"] * 3
+    assert "cudaProfilerStart on GPU 1" in server.log and "cudaProfilerStop on GPU 1" in server.log
+
+
+def test_without_cupti_the_rest_is_written_and_the_manifest_says_why(tiny_model):
+    with serve(tiny_model("qwen3"), "--enforce-eager", cupti_taken=1) as server:
+        profile = record(server)
+        (warning,) = profile.manifest["warnings"]
+        assert "another profiler, such as nsys, holds CUPTI" in warning
+        assert names(profile) == ["forward"] * 3 and select(profile.ranks[0], name="gpu")
+
+
+def test_dropped_records_are_counted_and_no_kernel_gets_a_wrong_label(tiny_model):
+    with serve(tiny_model("qwen3"), cupti_drop=90) as server:
+        profile = record(server, tokens=8)
+        kernels = profile.kernels()
+        dropped = profile.manifest["ranks"][0]["dropped"]
+        assert dropped == (len(kernels) + dropped) // 90 > 0
+        labelled = [kernel for kernel in kernels if "op" in kernel["args"]]
+        assert all(map(is_well_labelled, labelled))
+        replayed_steps = {kernel["args"]["step"] for kernel in labelled if "graph" in kernel["args"]}
+        assert 0 < len(replayed_steps) < 7

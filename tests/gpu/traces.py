@@ -1,0 +1,69 @@
+"""What must hold of a GPU rank's trace."""
+
+import collections
+
+from support.profiles import end_of, select
+
+PRODUCTS = {"qkv_proj", "o_proj", "up_proj", "down_proj", "lm_head"}
+# A word of a kernel's name, and the operations that launch such kernels; None is the step itself.
+OWNERS = {
+    "prepare": {None},
+    "load": {None},
+    "embed": {"embed"},
+    "norm": {"attention_norm", "mlp_norm", "final_norm"},
+    "store_kv": {"store_kv"},
+    "attention": {"attention"},
+    "activ": PRODUCTS,
+    "gemm": PRODUCTS,
+    "memset32": PRODUCTS,
+    "cublasLt::splitKreduce": PRODUCTS,
+    "select": {"lm_head"},
+    "best": {"sample"},
+    "sample": {"sample"},
+    "ncclDevKernel_AllReduce": {"all_reduce"},
+    "ncclDevKernel_AllGather": {"all_gather"},
+}
+
+
+def device_work(trace: dict) -> list[dict]:
+    return [event for event in select(trace, ph="X") if "stream" in event["args"]]
+
+
+def is_well_labelled(kernel: dict) -> bool:
+    owners = next(owners for word, owners in OWNERS.items() if word in kernel["name"])
+    return kernel["args"].get("op") in owners
+
+
+def operations(profile, rank: int) -> list[tuple]:
+    """The step, layer, name and FLOPs of each operation, on either device."""
+    flops = collections.Counter()
+    for kernel in profile.kernels(rank):
+        args = kernel["args"]
+        if name := args.get("op") if "grid" in args else kernel["name"]:
+            flops[args["step"] - profile.steps[0], args["layer"], name] += args["flops"]
+    return list(flops.items())
+
+
+def check_launches(trace: dict):
+    """All work has one launch, in its own step, before it, and an arrow from there."""
+    launches = collections.defaultdict(list)
+    for event in select(trace, ph="X"):
+        if "stream" not in event["args"] and "correlation" in event["args"]:
+            launches[event["args"]["correlation"]].append(event)
+    steps = {event["args"]["step"]: event for event in select(trace, cat="user_annotation")}
+    flows = {(flow["ph"], flow["id"], flow["ts"]) for flow in select(trace, cat="ac2g")}
+    for work in device_work(trace):
+        correlation, step = work["args"]["correlation"], steps[work["args"]["step"]]
+        (launch,) = launches[correlation]
+        assert (launch["name"] == "cudaGraphLaunch") == ("graph" in work["args"])
+        assert step["ts"] <= launch["ts"] <= min(work["ts"], end_of(step))
+        assert {("s", correlation, launch["ts"]), ("f", correlation, work["ts"])} <= flows
+
+
+def check_whole(profile):
+    assert profile.manifest["warnings"] == []
+    for rank, trace in enumerate(profile.ranks):
+        check_launches(trace)
+        kernels = profile.kernels(rank)
+        assert [kernel for kernel in kernels if not is_well_labelled(kernel)] == []
+        assert sorted({kernel["args"]["step"] for kernel in kernels}) == profile.steps
