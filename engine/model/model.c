@@ -277,7 +277,12 @@ static void run_head(const struct pass *pass, const struct plan *plan, int32_t f
     } else {
         mark(pass, HERE(TRACE_SAMPLE), logit_bytes, logit_count);
         pass->ops->find_best(pass->backend, model->logits, pass->rows, model->best);
-        pass->ops->sample_best(pass->backend, all_gather(pass, model->best), first, pass->rows);
+        struct activations best = all_gather(pass, model->best);
+        if (model->rank_count > 1) { /* what follows is not the collective's */
+            mark(pass, HERE(TRACE_SAMPLE),
+                 pass->rows * model->rank_count * (int64_t)sizeof(struct token_logprob), 0);
+        }
+        pass->ops->sample_best(pass->backend, best, first, pass->rows);
     }
 }
 

@@ -105,5 +105,7 @@ def test_dropped_records_are_counted_and_no_kernel_gets_a_wrong_label(tiny_model
         assert dropped == (len(kernels) + dropped) // 90 > 0
         labelled = [kernel for kernel in kernels if "op" in kernel["args"]]
         assert all(map(is_well_labelled, labelled))
-        replayed_steps = {kernel["args"]["step"] for kernel in labelled if "graph" in kernel["args"]}
+        replayed_steps = {
+            kernel["args"]["step"] for kernel in labelled if "graph" in kernel["args"]
+        }
         assert 0 < len(replayed_steps) < 7

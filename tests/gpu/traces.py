@@ -65,5 +65,6 @@ def check_whole(profile):
     for rank, trace in enumerate(profile.ranks):
         check_launches(trace)
         kernels = profile.kernels(rank)
-        assert [kernel for kernel in kernels if not is_well_labelled(kernel)] == []
+        wrong = [kernel for kernel in kernels if not is_well_labelled(kernel)]
+        assert not wrong, wrong
         assert sorted({kernel["args"]["step"] for kernel in kernels}) == profile.steps
