@@ -17,6 +17,8 @@ from pathlib import Path
 BINARY = Path(__file__).resolve().parents[2] / "build" / "rankscope"
 OPERATIONS = ["norm", "qkv_proj", "attention", "o_proj", "all_reduce", "up_proj", "down_proj"]
 LAYERS = 32
+# As vLLM marks steps. With a ProfilerStep for each, HolisticTraceAnalysis takes quadratic time.
+STEP = "execute_context_0(0)_generation_8(8)"
 HOLISTIC = """
 import json, sys
 from hta.trace_analysis import TraceAnalysis
@@ -70,7 +72,7 @@ def write_trace(path: Path, call, size: float) -> None:
                 calls.append(call(name, step, number, now + 10, duration))
                 now += duration + 2
             now += 20
-            marker = event("user_annotation", f"ProfilerStep#{step}", 9, start, now - start, "")
+            marker = event("user_annotation", STEP, 9, start, now - start, "")
             file.write((marker + "".join(calls)).encode())
         file.write(b"\n]}\n")
 
