@@ -17,12 +17,12 @@ bool is_memory_bound(const struct trace *trace, const struct totals *totals) {
 
 static void add_span(struct totals *totals, const struct trace *trace,
                      const struct device_span *span) {
-    bool computes = span->kind == DEVICE_COMPUTE;
+
     totals->count += !span->is_extra;
     totals->time_ns += length_ns(span->at);
     totals->bytes += span->bytes;
-    totals->flops += computes ? span->flops : 0;
-    if (computes && has_ceilings(trace)) {
+    totals->flops += flops_of(span);
+    if (span->kind == DEVICE_COMPUTE && has_ceilings(trace)) {
         double ideal_ns = NS_PER_S * fmax(span->bytes / trace->peak_bytes_per_s,
                                           span->flops / trace->peak_flops_per_s);
         totals->ideal_ns += ideal_ns;

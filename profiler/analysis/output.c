@@ -57,14 +57,19 @@ void add_formatted(cJSON *object, const char *key, const char *format, ...) {
     va_end(arguments);
 }
 
+/* cJSON_InsertItemInArray fails in mid-array as Debian patches 1.7.15, so lesser items move
+ * instead. */
 void insert_ranked(cJSON *array, cJSON *item, const char *key, int32_t limit) {
-    int32_t place = 0;
-    const cJSON *other;
-    cJSON_ArrayForEach (other, array) {
-        place += get_number(other, key) >= get_number(item, key);
-    }
-    if (!item || !cJSON_InsertItemInArray(array, place, item)) {
+    if (!cJSON_AddItemToArray(array, item)) {
         cJSON_Delete(item);
+        return;
+    }
+    for (cJSON *next = array->child; next != item;) {
+        cJSON *other = next;
+        next = next->next;
+        if (get_number(other, key) < get_number(item, key)) {
+            cJSON_AddItemToArray(array, cJSON_DetachItemViaPointer(array, other));
+        }
     }
     cJSON_DeleteItemFromArray(array, limit);
 }

@@ -81,7 +81,7 @@ static int64_t spend(struct life *life, enum part part, int64_t end_ns) {
     return length_ns(at);
 }
 
-/* The same, but for the stalls in that time. A prompt is not stalled by its own steps. */
+/* The same, but for the stalls in that time. A prompt's own step is no stall to it. */
 static void run(struct life *life, enum part part, int64_t end_ns) {
     const struct measures *measures = life->measures;
     int64_t last = STARTED_BY(measures->stalls, end_ns);
@@ -95,6 +95,16 @@ static void run(struct life *life, enum part part, int64_t end_ns) {
         }
     }
     spend(life, part, end_ns);
+}
+
+/* Prompts that share a step share its time by their tokens. */
+static void prefill(struct life *life, const struct request_span *span) {
+    const struct trace *trace = life->measures->stepper;
+    int64_t index = STARTED_BY(trace->steps, span->at.start_ns + length_ns(span->at) / 2) - 1;
+    double tokens = index == NONE ? 0 : trace->steps.items[index].prefill_tokens;
+    double own_share = fmin(span->tokens / fmax(tokens, 1), 1);
+    run(life, PART_PREFILL, span->at.start_ns + (int64_t)(own_share * length_ns(span->at)));
+    life->cause_ns[STALL_LONG_PREFILL] += spend(life, PART_STALL, span->at.end_ns);
 }
 
 static void queue(struct life *life, struct interval at) {
@@ -125,8 +135,10 @@ static void follow(struct life *life, const struct request_span *span) {
     if (life->recomputing) {
         life->preemptions += span->part == REQUEST_PREEMPTED;
         life->cause_ns[STALL_KV_PRESSURE] += spend(life, PART_STALL, span->at.end_ns);
+    } else if (span->part == REQUEST_PREFILL) {
+        prefill(life, span);
     } else {
-        run(life, span->part == REQUEST_PREFILL ? PART_PREFILL : PART_DECODE, span->at.end_ns);
+        run(life, PART_DECODE, span->at.end_ns);
     }
 }
 
@@ -167,14 +179,19 @@ static void write_segments(const struct life *life, cJSON *segments) {
     }
 }
 
+static bool is_part_of(const struct trace *front, const struct request_span *whole,
+                       const struct request_span *span) {
+    return span < front->requests.items + ARRAY_COUNT(front->requests) &&
+           span->lane == whole->lane && span->part != REQUEST_WHOLE;
+}
+
 static void write_request(const struct measures *measures, const struct request_span *whole,
                           cJSON *row) {
     static const char *const keys[PART_COUNT] = {"queue_us", "prefill_us", "decode_us", "stall_us"};
     const struct trace *front = measures->set->front;
-    const struct request_span *end = front->requests.items + ARRAY_COUNT(front->requests);
+
     struct life life = {.measures = measures, .whole = whole->at, .now_ns = whole->at.start_ns};
-    for (const struct request_span *span = whole + 1;
-         span < end && span->lane == whole->lane && span->part != REQUEST_WHOLE; span++) {
+    for (const struct request_span *span = whole + 1; is_part_of(front, whole, span); span++) {
         follow(&life, span);
     }
     spend(&life, life.segment_count > 0 ? life.segments[life.segment_count - 1].part : PART_QUEUE,
@@ -193,25 +210,56 @@ static void write_request(const struct measures *measures, const struct request_
     write_segments(&life, cJSON_AddArrayToObject(row, "segments"));
 }
 
-void requests_write(const struct measures *measures, cJSON *document) {
+/* --- Choosing the slowest */
+
+struct ranking {
+    const struct trace *front;
     const struct request_span *slowest[MAX_ROWS + 1];
+    int32_t count;
+};
+
+static int64_t last_token_ns(const struct trace *front, const struct request_span *whole) {
+    int64_t end_ns = 0;
+    for (const struct request_span *span = whole + 1; is_part_of(front, whole, span); span++) {
+        end_ns = span->part == REQUEST_STREAM ? end_ns : span->at.end_ns;
+    }
+    return end_ns;
+}
+
+/* A request has a lane for each choice. The one that finished last stands for it. */
+static void rank_request(struct ranking *ranking, const struct request_span *whole) {
+    const struct request_span **slowest = ranking->slowest;
+    for (int32_t place = 0; place < ranking->count; place++) {
+        if (slowest[place]->id == whole->id && slowest[place]->at.start_ns == whole->at.start_ns) {
+            bool is_later = last_token_ns(ranking->front, whole) >
+                            last_token_ns(ranking->front, slowest[place]);
+            slowest[place] = is_later ? whole : slowest[place];
+            return;
+        }
+    }
+    int32_t place = ranking->count;
+    for (; place > 0 && length_ns(slowest[place - 1]->at) < length_ns(whole->at); place--) {
+        slowest[place] = slowest[place - 1];
+    }
+    slowest[place] = whole;
+    ranking->count += ranking->count < MAX_ROWS;
+}
+
+void requests_write(const struct measures *measures, cJSON *document) {
+    struct ranking ranking = {.front = measures->set->front};
     int64_t count = 0;
-    if (measures->set->front) {
-        ARRAY_FOR (span, measures->set->front->requests) {
+    if (ranking.front) {
+        ARRAY_FOR (span, ranking.front->requests) {
             if (span->part == REQUEST_WHOLE) {
-                int64_t place = min_i64(count++, MAX_ROWS);
-                for (; place > 0 && length_ns(slowest[place - 1]->at) < length_ns(span->at);
-                     place--) {
-                    slowest[place] = slowest[place - 1];
-                }
-                slowest[place] = span;
+                rank_request(&ranking, span);
+                count += span->choice == 0;
             }
         }
     }
     cJSON *requests = cJSON_AddObjectToObject(document, "requests");
     add_real(requests, "count", count);
     cJSON *rows = cJSON_AddArrayToObject(requests, "slowest");
-    for (int64_t index = 0; index < min_i64(count, MAX_ROWS); index++) {
-        write_request(measures, slowest[index], append_object(rows));
+    for (int32_t place = 0; place < ranking.count; place++) {
+        write_request(measures, ranking.slowest[place], append_object(rows));
     }
 }

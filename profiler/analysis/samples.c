@@ -43,6 +43,7 @@ static void collect_steps(struct collector *collector, const struct trace *trace
         bool is_joined = step > trace->steps.items && steps_are_joined(step - 1, step);
         struct diff_sample sample = sample_of(step, WHOLE_STEP);
         sample.time_ns = step->at.end_ns - (is_joined ? step[-1].at.end_ns : step->at.start_ns);
+        sample.flops = step->flops;
         ARRAY_APPEND(*collector->samples, &sample);
     }
 }
@@ -68,14 +69,10 @@ static void collect(struct collector *collector, const struct trace *trace) {
         if (samples->bytes.failed) {
             return;
         }
-        double flops = span->kind == DEVICE_COMPUTE ? span->flops : 0;
+
         samples->items[*latest - 1].time_ns += length_ns(span->at);
-        samples->items[*latest - 1].flops += flops;
-        if (has_steps) {
-            samples->items[first + span->step].flops += flops;
-        } else {
-            samples->items[*latest - 1].units++;
-        }
+        samples->items[*latest - 1].flops += flops_of(span);
+        samples->items[*latest - 1].units += !has_steps;
     }
 }
 

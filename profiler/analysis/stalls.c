@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 enum {
-    SIZE_CLASSES = 32,
+    SIZE_CLASSES = 64,
     MIN_LIKE_STEPS = 4, /* to know what is usual */
     SLOW_FACTOR = 3
 };
@@ -24,9 +24,10 @@ bool planned_after(const struct trace_set *set, const struct step *step, int64_t
            set->front->plans.items[next].step <= step->number;
 }
 
-/* Steps of one class differ by less than a factor of two in their tokens. */
+/* Steps of one class differ by less than a factor of two in their FLOPs, or else their tokens. */
 static int32_t size_class(const struct step *step) {
-    return ilogb(fmax(step->prefill_tokens + step->decode_tokens, 1));
+    double size = step->flops > 0 ? step->flops : step->prefill_tokens + step->decode_tokens;
+    return min_i64(ilogb(fmax(size, 1)), SIZE_CLASSES - 1);
 }
 
 /* Gathers the durations of a phase's steps, of one size class or of all (NONE). */
@@ -67,7 +68,9 @@ static void find_stalls(struct measures *measures, const struct step *step, doub
             at.start_ns = step[-1].at.end_ns; /* the rank had the plan, and was slow to start */
         }
     }
-    bool is_slow = usual_ns > 0 && length_ns(at) >= SLOW_FACTOR * usual_ns;
+    /* A prompt's tokens alone do not say how long it should take: its context may be far longer. */
+    bool is_comparable = usual_ns > 0 && (step->flops > 0 || step->prefill_tokens == 0);
+    bool is_slow = is_comparable && length_ns(at) >= SLOW_FACTOR * usual_ns;
     int64_t usual_end_ns = is_slow ? at.start_ns + (int64_t)usual_ns : at.end_ns;
     if (holds_up_streams(measures, step)) {
         int64_t useful_ns = step->phase == PHASE_MIXED ? measures->decode_step_ns : 0;

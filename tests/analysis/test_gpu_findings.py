@@ -199,3 +199,22 @@ def test_the_text_and_the_report_carry_the_finding(tmp_path):
     text = rankscope("analyze", folder, "--html", tmp_path / "report.html").stdout
     assert "1. straggler, rank 1" in text and "rank 1, 120 times" in text
     assert "Rank 1 holds the others up" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [((0, 8), ["slow_step"]), ((2048, 0), [])])
+def test_one_long_step_is_a_pause_unless_it_may_be_a_long_context(simulate, tokens, expected):
+    analysis = simulate(
+        tokens=lambda step: tokens,
+        slowness=lambda rank, step, name: 200 if step == 7 else 1,
+        jitter=0,
+    )
+    assert [finding["kind"] for finding in analysis["findings"]] == expected
+
+
+def test_findings_are_ranked_by_cost(simulate):
+    analysis = simulate(slowness=slow(1, 3), transfer_us=900, host_us=lambda rank, step: 3000)
+    assert [f["kind"] for f in analysis["findings"]] == [
+        "exposed_communication",
+        "host_starved",
+        "straggler",
+    ]

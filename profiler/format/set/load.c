@@ -141,7 +141,9 @@ static void add_request(struct loader *loader) {
     struct request_span span = {
         .at = loader->at,
         .lane = thread_of(loader),
+        .tokens = token_count(EVENT_ARG(event, "tokens")),
         .id = add_name(loader, EVENT_ARG(event, "id")),
+        .choice = small_integer(EVENT_ARG(event, "choice"), 0),
         .prompt_tokens = token_count(EVENT_ARG(event, "prompt_tokens")),
         .output_tokens = token_count(EVENT_ARG(event, "output_tokens")),
         .first_step = small_integer(EVENT_ARG(event, "first_step"), 0),

@@ -153,8 +153,13 @@ static void read_manifest(struct trace_set *set) {
         if (!json_to_int64(json_get(item, "rank"), &rank)) {
             continue;
         }
-        if (json_get_string(item, "error")) {
-            set_warn(set, "rank %lld: %s", (long long)rank, json_get_string(item, "error"));
+        const char *failure = json_get_string(item, "error");
+        const char *place = json_get_string(json_get(item, "open_span"), "name");
+        if (failure) {
+            set_warn(set, "rank %lld: %s", (long long)rank, failure);
+        }
+        if (place) {
+            set_warn(set, "rank %lld was in %s when the profile ended", (long long)rank, place);
         }
         ARRAY_FOR (trace, set->traces) {
             if (trace->rank == rank &&

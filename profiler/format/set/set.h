@@ -37,6 +37,10 @@ struct device_span {
     bool is_extra : 1;  /* one more kernel of a call that another stands for */
 };
 
+static inline double flops_of(const struct device_span *span) {
+    return span->kind == DEVICE_COMPUTE ? span->flops : 0;
+}
+
 static inline struct interval wait_of(const struct device_span *span) {
     int64_t end_ns = span->at.start_ns + (int64_t)span->wait_ns;
     return (struct interval){span->at.start_ns, min_i64(end_ns, span->at.end_ns)};
@@ -62,6 +66,7 @@ struct step {
     int64_t lead_ns;    /* how much sooner its host began */
     int64_t cpu_ns;     /* of the step's thread, or NONE; the next two are then 0 */
     int64_t run_queue_ns, throttled_ns;
+    double flops; /* that its kernels declare */
     int32_t number;
     int32_t prefill_tokens, decode_tokens;
     enum phase phase;
@@ -82,8 +87,9 @@ struct request_span {
     struct interval at;
     enum request_part part;
     uint32_t lane;
-    uint32_t id; /* this and the rest: of REQUEST_WHOLE */
-    int32_t prompt_tokens, output_tokens, first_step;
+    int32_t tokens; /* of REQUEST_PREFILL */
+    uint32_t id;    /* this and the rest: of REQUEST_WHOLE */
+    int32_t choice, prompt_tokens, output_tokens, first_step;
 };
 
 /* The scheduler's making of one step. */

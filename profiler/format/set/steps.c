@@ -108,8 +108,9 @@ static void link_device(struct trace *trace, const lookup *launches, const looku
 static void extend_steps(struct trace *trace) {
     ARRAY_FOR (span, trace->device) {
         if (span->step != NONE) {
-            struct interval *at = &trace->steps.items[span->step].at;
-            at->end_ns = max_i64(at->end_ns, span->at.end_ns);
+            struct step *step = &trace->steps.items[span->step];
+            step->at.end_ns = max_i64(step->at.end_ns, span->at.end_ns);
+            step->flops += flops_of(span);
         }
     }
     int64_t last_end_ns = INT64_MIN;
