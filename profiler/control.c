@@ -274,7 +274,8 @@ struct harvest *profiler_plan_harvest(struct profiler *profiler, const struct pr
     harvest->options = profiler->options;
     harvest->profile = *profile;
     harvest->generation = status.generation;
-    harvest->front_end = trace_position(profiler->requests.ring);
+    harvest->front_ring = profiler->requests.ring;
+    harvest->front_end = trace_position(harvest->front_ring);
     harvest->rings_returned = &profiler->rings_returned;
     harvest->rank_count = status.rank_count;
     for (int32_t rank = 0; rank < status.rank_count; rank++) {

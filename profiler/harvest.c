@@ -65,6 +65,23 @@ static uint64_t rewind_rank(struct profile *profile, const struct trace_ring *ri
     return launch;
 }
 
+/* Ranks that have been restarted know nothing of the steps before. */
+static void rewind_rings(struct harvest *harvest, uint64_t *starts) {
+    struct profile *profile = &harvest->profile;
+    if (harvest->parts[harvest->rank_count].ring) {
+        starts[harvest->rank_count] = rewind_front(harvest, harvest->front_ring);
+    }
+    bool has_steps = false;
+    for (int32_t rank = 0; rank < harvest->rank_count; rank++) {
+        const struct trace_ring *ring = harvest->parts[rank].ring;
+        starts[rank] = ring ? rewind_rank(profile, ring) : 0;
+        has_steps = has_steps || !ring || trace_position(ring) > 0;
+    }
+    if (!has_steps) {
+        profile->first_step = profile->last_step + 1;
+    }
+}
+
 /* The front hears of a step's end from rank 0, whose peers may be a moment behind. */
 static void await_step(const struct trace_ring *ring, int64_t step) {
     for (int waited_ms = 0; waited_ms < MAX_LAG_MS && ring->finished_step < step; waited_ms++) {
@@ -92,13 +109,10 @@ static void drain(struct harvest *harvest, struct capture *capture,
 static void write_traces(struct harvest *harvest) {
     struct profile *profile = &harvest->profile;
     struct harvest_part *parts = harvest->parts;
-    uint64_t starts[MAX_RANKS + 1];
+    uint64_t starts[MAX_RANKS + 1] = {0};
     struct capture *captures[MAX_RANKS + 1] = {0};
     int32_t front = harvest->rank_count;
-    starts[front] = parts[front].ring ? rewind_front(harvest, parts[front].ring) : 0;
-    for (int32_t rank = 0; rank < front; rank++) {
-        starts[rank] = parts[rank].ring ? rewind_rank(profile, parts[rank].ring) : 0;
-    }
+    rewind_rings(harvest, starts);
     for (int32_t index = 0; index <= front; index++) {
         struct harvest_part *part = &parts[index];
         if (!part->ring) {
@@ -116,7 +130,7 @@ static void write_traces(struct harvest *harvest) {
     counter_add(harvest->rings_returned, 1);
     for (int32_t index = 0; index <= front; index++) {
         if (captures[index]) {
-            capture_write(captures[index], profile->last_step);
+            capture_write(captures[index], profile->last_step, harvest->front_ring);
             parts[index].report = *capture_report(captures[index]);
             capture_close(captures[index]);
         }

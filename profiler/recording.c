@@ -9,6 +9,7 @@
 #include "profiler/state.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -61,7 +62,7 @@ static void answer_start(struct profiler *profiler) {
 
 /* 0 turns it off. */
 static void set_timer(const struct profiler *profiler, double seconds) {
-    struct itimerspec timer = {.it_value = clock_timespec((int64_t)(seconds * NS_PER_S))};
+    struct itimerspec timer = {.it_value = clock_timespec((int64_t)ceil(seconds * NS_PER_S))};
     timerfd_settime(profiler->timer_fd, 0, &timer, NULL);
 }
 
@@ -226,9 +227,11 @@ void recording_poll(struct profiler *profiler) {
     for (int32_t rank = FRONT; rank < engine_status(profiler->engine).rank_count; rank++) {
         struct recorder_status status = status_of(recording, rank);
         slowest = min_i64(slowest, status.phase);
-        if (status.report.over_budget) {
+        if (status.report.over_budget && rank != FRONT) {
             recording->profile.last_step =
                 min_i64(recording->profile.last_step, status.report.last_step);
+        }
+        if (status.report.over_budget) {
             end(profiler, "max_bytes");
             recording->ended_by = "max_bytes";
         }

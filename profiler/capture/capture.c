@@ -2,6 +2,7 @@
 
 #include "engine/base/file.h"
 #include "profiler/capture/device_session.h"
+#include "profiler/capture/pace.h"
 #include "profiler/capture/quota.h"
 #include "profiler/format/writer.h"
 
@@ -10,7 +11,7 @@
 #include <unistd.h>
 
 enum {
-    BATCH_EVENTS = 2048
+    BATCH_EVENTS = 512
 };
 
 struct capture {
@@ -224,8 +225,9 @@ static void write_event(const struct capture *capture, const struct trace_event 
     }
 }
 
-static bool convert(struct capture *capture, struct trace_writer *writer) {
+static bool convert(struct capture *capture, struct trace_writer *writer, struct pace pace) {
     for (off_t at = 0;; at += sizeof capture->batch) {
+        pace_rest(&pace);
         ssize_t bytes = pread(capture->spool_fd, capture->batch, sizeof capture->batch, at);
         if (bytes <= 0) {
             return bytes == 0 || FAIL_ERRNO(&capture->report.error, "cannot read the spool");
@@ -239,7 +241,7 @@ static bool convert(struct capture *capture, struct trace_writer *writer) {
     }
 }
 
-void capture_write(struct capture *capture, int64_t last_step) {
+void capture_write(struct capture *capture, int64_t last_step, const struct trace_ring *pulse) {
     struct trace_report *report = &capture->report;
     end_fold(capture);
     flush_kept(capture);
@@ -250,7 +252,7 @@ void capture_write(struct capture *capture, int64_t last_step) {
     device_session_collect(capture->source.device, report);
     struct trace_writer *writer =
         trace_writer_open(&capture->profile, &capture->source, &capture->notes, &report->error);
-    report->failed = !writer || !convert(capture, writer);
+    report->failed = !writer || !convert(capture, writer, pace_begin(pulse));
     if (writer) {
         trace_writer_close(writer, report);
     }

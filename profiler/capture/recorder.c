@@ -68,7 +68,7 @@ static void *recorder_main(void *argument) {
     if (recorder->stopped) {
         capture_drain(capture, recorder->end_position);
         capture_add_buffer(capture, &recorder->tail);
-        capture_write(capture, recorder->last_step);
+        capture_write(capture, recorder->last_step, recorder->ring);
         tell(recorder, RECORDER_WRITTEN, capture);
     }
     capture_close(capture);
