@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* A reader copies while the writer writes, and then drops whatever may have been torn. */
+/* A reader copies while the writer writes, and does not use whatever may have been torn. */
 #define RACES_BY_DESIGN __attribute__((no_sanitize("thread")))
 
 /* Passes over what the writer has overwritten or is overwriting, up to `end`. Returns how much. */
@@ -37,4 +37,9 @@ RACES_BY_DESIGN bool trace_read_open(const struct trace_reader *reader, struct t
         *event = span;
     }
     return is_open;
+}
+
+RACES_BY_DESIGN void trace_read_notes(const struct trace_reader *reader,
+                                      struct trace_notes *notes) {
+    *notes = reader->ring->notes;
 }

@@ -177,3 +177,6 @@ size_t trace_read(struct trace_reader *reader, uint64_t end, struct trace_event 
 
 /* Copies the span that is open at the reader's position, if one is. */
 bool trace_read_open(const struct trace_reader *reader, struct trace_event *event);
+
+/* A site is noted before its first event, so the copy is whole for those that have been read. */
+void trace_read_notes(const struct trace_reader *reader, struct trace_notes *notes);

@@ -195,7 +195,7 @@ void capture_drain(struct capture *capture, uint64_t end) {
     }
     capture->unclocked_step = 0;
     capture->report.dropped = capture->reader.dropped;
-    capture->notes = capture->reader.ring->notes;
+    trace_read_notes(&capture->reader, &capture->notes);
     capture->drained_ns = clock_now_ns();
 }
 

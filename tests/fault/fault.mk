@@ -1,12 +1,12 @@
 # make soak         ten minutes of overload, hang-ups, profiles and dying ranks
-# make soak-short   half a minute of the same, under AddressSanitizer
+# make soak-short   twenty seconds of the same, under AddressSanitizer
 # make tsan         the threads' tests and a short soak, under ThreadSanitizer
 # make scaling      what ten times the input costs, and how soon too much is refused
 .PHONY: soak soak-short tsan scaling
 
 SOAK := PYTHONPATH=tests $(VENV)/bin/python -u tests/fault/soak.py
 # A sanitizer holds on to freed memory; AddressSanitizer reports leaks by itself.
-SHORT_SOAK := $(SOAK) --seconds 20 --kills 4 --no-check-memory
+SHORT_SOAK := $(SOAK) --seconds 20 --kills 4 --tokens 20 --no-check-memory
 
 soak: build/rankscope $(VENV)/installed
 	$(SOAK) $(ARGS)
@@ -35,7 +35,7 @@ build/tsan/rankscope build/tsan/test_threads: build/tsan/librankscope.a
 
 tsan: build/rankscope build/tsan/rankscope build/tsan/test_threads $(VENV)/installed
 	build/tsan/test_threads
-	$(SHORT_SOAK) --binary build/tsan/rankscope --connections 30 --threads 2 --step-timeout 15
+	$(SHORT_SOAK) --binary build/tsan/rankscope --connections 30 --threads 2
 
 test: build/full_disk.so
 

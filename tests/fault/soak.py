@@ -36,9 +36,9 @@ RUBBISH = [
 HANG_EVERY = 10  # of the kills, so many apart are a SIGSTOP
 
 
-def make_request(rng: random.Random) -> tuple[str, dict]:
-    text = "".join(rng.choices(WORDS[: rng.randint(1, len(WORDS))], k=rng.randint(1, 80)))
-    body = {"max_tokens": rng.randint(1, 80), "seed": rng.randrange(99)}
+def make_request(rng: random.Random, most_tokens: int) -> tuple[str, dict]:
+    text = "".join(rng.choices(WORDS[: rng.randint(1, len(WORDS))], k=rng.randint(1, most_tokens)))
+    body = {"max_tokens": rng.randint(1, most_tokens), "seed": rng.randrange(99)}
     body |= rng.choice([{"temperature": 0}, {"temperature": 1, "top_p": 0.9}])
     body |= rng.choice([{}, {}, {"n": 2}, {"frequency_penalty": 1}, {"stop": ["e", " t"]}])
     if rng.random() < 0.2:
@@ -229,6 +229,7 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--connections", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--tokens", type=int, default=80, help="the most of a prompt or output")
     parser.add_argument("--step-timeout", type=float, default=5)
     parser.add_argument("--threads", type=int, default=1, help="of a rank")
     parser.add_argument("--binary", type=Path, default=BINARY)
@@ -242,10 +243,11 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     model, rng = write_model("llama3", folder), random.Random(0)
     ranks = ["--device", "cpu", "-tp", 2, "--threads", options.threads]
     with Server(model, *ranks, "--max-num-seqs", 1, "--no-enable-prefix-caching") as calm:
-        requests = [make_request(rng) for _ in range(100)]
+        requests = [make_request(rng, options.tokens) for _ in range(100)]
         cases = [(*request, outcome([calm.post(*request).json()])) for request in requests]
-    # So few blocks that requests are preempted too.
-    flags = ["--num-gpu-blocks-override", 128, "--step-timeout", options.step_timeout]
+    # So little room that requests are also preempted, and their prompts split.
+    flags = ["--num-gpu-blocks-override", 128, "--max-num-batched-tokens", 128]
+    flags += ["--step-timeout", options.step_timeout]
     with Server(model, *ranks, *flags, binary=options.binary) as server:
         idle_descriptors = measure(server)[1]
         soak = Soak(server, options, cases)
