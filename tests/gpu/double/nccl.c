@@ -215,7 +215,8 @@ static ncclResult_t submit(struct collective call, const char *kernel, cudaStrea
     memcpy(comm->pending.arguments, &call, sizeof call);
     comm->stream = stream;
     comm->polls = 0;
-    return comm->state = ncclInProgress;
+    comm->state = ncclInProgress;
+    return ncclInProgress;
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
