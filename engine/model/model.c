@@ -311,7 +311,8 @@ void model_forward(struct model *model, const struct plan *plan) {
         pop_range(&pass);
     }
     pass.layer = NO_LAYER;
-    add_norm(&pass, HERE(TRACE_FINAL_NORM), &model->weights.final_norm, &model->delta);
+    add_norm(&pass, note_site(&pass, TRACE_FINAL_NORM, __func__, __LINE__),
+             &model->weights.final_norm, &model->delta);
     for (int32_t first = 0; first < plan->sample_count; first += pass.backend->logit_rows) {
         pass.rows = min_i64(plan->sample_count - first, pass.backend->logit_rows);
         run_head(&pass, plan, first);
