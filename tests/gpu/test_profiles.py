@@ -84,6 +84,12 @@ def test_a_byte_budget_ends_both_ranks_on_one_step(server):
     assert all(len(gzip.decompress(path.read_bytes())) <= 120_000 for path in profile.paths)
 
 
+def test_an_idle_profile_is_empty_and_whole(server):
+    succeed(server, "/start_profile")
+    profile = stop(server)
+    assert profile.steps == [] and [rank["dropped"] for rank in profile.manifest["ranks"]] == [0, 0]
+
+
 def test_an_outer_profiler_is_started_and_stopped_and_cupti_left_alone(server):
     assert names(record(server, activities=["CUDA_PROFILER"])) == ["forward"] * 3
     assert "cudaProfilerStart on GPU 1" in server.log and "cudaProfilerStop on GPU 1" in server.log

@@ -198,7 +198,7 @@ static bool succeeded(CUptiResult result, const char *function, struct error *er
 
 #define CUPTI_CALL(error, function, ...) succeeded(api.function(__VA_ARGS__), #function, error)
 
-/* Within a major version, a newer CUPTI adds to the ends of the records that we read. */
+/* Up to 13.5 at least, a newer CUPTI changes the records only past the members that we read. */
 bool cupti_load(uint32_t *version, struct error *error) {
     void *library = dlopen("libcupti.so.13", RTLD_NOW);
     if (!(library FUNCTIONS(FUNCTION_LOOKUP))) {
