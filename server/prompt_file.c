@@ -2,6 +2,7 @@
 
 #include "engine/base/file.h"
 
+#include <ctype.h>
 #include <string.h>
 
 enum {
@@ -44,9 +45,14 @@ static cJSON *read_json_line(const struct lines *lines, struct error *error) {
     return prompt;
 }
 
+/* Blanks at the end are unseen in an editor, and would change what the model says. */
 static cJSON *read_plain_line(const struct lines *lines, struct error *error) {
+    size_t length = lines->length;
+    while (isblank((unsigned char)lines->line[length - 1])) {
+        length--;
+    }
     struct buffer text = buffer_make(MAX_FILE_BYTES);
-    buffer_append(&text, lines->line, lines->length);
+    buffer_append(&text, lines->line, length);
     cJSON *prompt = text.failed ? NULL : cJSON_CreateString(buffer_text(&text));
     if (!prompt) {
         error_set(error, "out of memory");
@@ -78,6 +84,17 @@ static bool starts_with_json_line(const char *text) {
     bool is_json = first != NULL;
     cJSON_Delete(first);
     return is_json;
+}
+
+/* Such a file was meant as JSON, so its mistakes must not turn its lines into prompts. */
+static bool opens_like_json(const char *text) {
+    static const char blanks[] = " \t\r\n";
+    text += strspn(text, blanks);
+    if (*text != '[' && *text != '{') {
+        return false;
+    }
+    text += 1 + strspn(text + 1, blanks);
+    return *text == '"' || *text == '{';
 }
 
 /* Takes a document that is the whole file: a list of prompts, or a single one. */
@@ -113,12 +130,12 @@ static cJSON *parse_prompts(const char *text, const char *extension, struct erro
     }
     bool is_broken = !document;
     cJSON_Delete(document);
-    bool is_named_json = strcasecmp(extension, ".json") == 0;
+    bool is_json = strcasecmp(extension, ".json") == 0 || opens_like_json(text);
     bool has_json_lines = strcasecmp(extension, ".jsonl") == 0 || starts_with_json_line(text);
-    if (is_named_json && is_broken && !has_json_lines) {
+    if (is_json && is_broken && !has_json_lines) {
         return NULL;
     }
-    return read_lines(text, has_json_lines || is_named_json, error);
+    return read_lines(text, has_json_lines || is_json, error);
 }
 
 cJSON *prompt_file_read(const char *path, struct error *error) {

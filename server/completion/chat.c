@@ -87,14 +87,21 @@ static bool parse_tool_calls(cJSON *message, struct error *error) {
     return true;
 }
 
-static bool prepare_messages(const cJSON *messages, struct refusal *refusal) {
+/* OpenAI's newer name for the system's role, which most templates do not know. */
+static bool rename_developer(cJSON *message, struct error *error) {
+    return strcmp(json_get_string(message, "role"), "developer") != 0 ||
+           set_member(message, "role", cJSON_CreateString("system"), error);
+}
+
+static bool prepare_messages(const cJSON *messages, bool knows_developer, struct refusal *refusal) {
     if (!cJSON_IsArray(messages) || !messages->child) {
         return REFUSE(refusal, "messages", "messages: expected a list of one or more messages");
     }
     int index = 0;
     for (cJSON *message = messages->child; message; message = message->next, index++) {
         if (!flatten_message(message, &refusal->error) ||
-            !parse_tool_calls(message, &refusal->error)) {
+            !parse_tool_calls(message, &refusal->error) ||
+            (!knows_developer && !rename_developer(message, &refusal->error))) {
             refusal->field = "messages";
             return FAIL_CONTEXT(&refusal->error, "messages[%d]", index);
         }
@@ -172,7 +179,8 @@ bool chat_render(const struct served_model *model, const struct settings *settin
                       "/v1/completions, or launch with --chat-template");
     }
     const cJSON *messages = json_get(body, "messages");
-    if (!prepare_messages(messages, refusal)) {
+    bool knows_developer = strstr(chat_template_source(model->chat_template), "developer");
+    if (!prepare_messages(messages, knows_developer, refusal)) {
         return false;
     }
     struct error *error = &refusal->error;

@@ -99,6 +99,10 @@ def test_content_parts_are_the_same_as_a_string(front):
     assert prompt_of(front, parts("a", "b")) == prompt_of(front, "a\nb")
 
 
+def test_a_developer_is_the_system_to_a_template_that_knows_no_other(front):
+    assert "<|im_start|>system\nhi" in prompt_of(front, [USER | {"role": "developer"}])
+
+
 def test_continue_final_message(front, hermes):
     messages = [USER, {"role": "assistant", "content": "hi there "}]
     fields = {"continue_final_message": True, "add_generation_prompt": False}

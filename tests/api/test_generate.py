@@ -36,7 +36,7 @@ def choices(result: subprocess.CompletedProcess) -> list:
     ("name", "content"),
     [
         ("plain.txt", AS_LINES),
-        ("windows prompts", "\ufeff" + AS_LINES.replace("\n", "\r\n\r\n") + "\r\n \r\n"),
+        ("windows prompts", "\ufeff" + AS_LINES.replace("\n", " \t\r\n\r\n") + "\r\n \r\n"),
         ("mac.txt", AS_LINES.replace("\n", "\r")),
         ("list.json", "\ufeff" + json.dumps(PROMPTS, indent=2).replace("\n", "\r\n")),
         ("lines.jsonl", AS_JSON_LINES + "\n\n"),
@@ -74,13 +74,14 @@ def test_output_and_measure_perf(generate, tmp_path):
         ("a.txt", "hi".encode("utf-16"), "UTF-8"),
         ("a.txt", "é".encode("latin-1"), "UTF-8"),
         ("a.json", '[\n"a",\n"b",\n]', "line 4"),
+        ("prompts", '[\n"a"\n"b"\n]', "invalid JSON at line 3"),
         ("a.json", '["a", 1]', "item 2"),
         ("a.jsonl", '"a"\n\n{"prompt": }', "line 3 of the file"),
         ("a.jsonl", '"a"\n{"text": "b"}', "prompt 2: prompt: expected a string"),
         ("a.jsonl", '"a"\n{"prompt": "b", "top_p": 3}', "prompt 2: top_p"),
         ("a.txt", "a\n" + "x" * 3000, "prompt 2: prompt: too long"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_is_named_and_leaves_the_old_output(generate, tmp_path, name, content, words):
     output = tmp_path / "out"
