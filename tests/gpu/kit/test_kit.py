@@ -62,5 +62,5 @@ def test_it_goes_on_past_a_failure(kit, tmp_path):
 def test_it_keeps_to_its_time(kit, tmp_path):
     """The recovery check must wait five seconds for a hung rank."""
     status, results = run(kit, tmp_path, "--rehearse", "--seconds", "2", "recovery", "profiles")
-    assert status == 1 and results["recovery"] == "FAILED"
+    assert status == 1 and [results["recovery"], results["profiles"]] == ["FAILED", "skipped"]
     assert "OutOfTime" in (tmp_path / "log.txt").read_text()

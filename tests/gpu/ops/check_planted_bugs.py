@@ -40,13 +40,20 @@ BUGS = {
     "a padding column wins": ("sampler.cu", "real_columns(step, step.rank)", "step.vocab_shard"),
 }
 
+# Barriers whose absence only a real device's timing could show.
+UNSEEN = {
+    ("attention.cu", 2): "it orders writes for another block, and blocks run one after another",
+    ("sampler.cu", 0): "it keeps a store out of the middle of a +=, which no fiber interrupts",
+}
+
 
 def every_barrier():
     for path in sorted((ROOT / KERNELS).glob("*.cu*")):
         for index in range(path.read_text().count(BARRIER)):
-            yield pytest.param(
-                path.name, BARRIER, "", index, id=f"no barrier {index} of {path.name}"
-            )
+            reason = UNSEEN.get((path.name, index))
+            marks = [pytest.mark.skip(reason=reason)] if reason else []
+            name = f"no barrier {index} of {path.name}"
+            yield pytest.param(path.name, BARRIER, "", index, id=name, marks=marks)
 
 
 def named_bugs():

@@ -139,7 +139,8 @@ struct candidates {
     }
 };
 
-/* `unit` is uniform in [0, 1). Returns -1 where no weight is positive. */
+/* `unit` is uniform in [0, 1). Returns -1 where no weight is positive. Each thread may just have
+ * written its for_values() share of the weights: a barrier comes before any other is read. */
 __device__ inline int32_t draw_token(const float *weights, int32_t count, const sampling &sampling,
                                      double unit) {
     candidates left = {weights, count, fmaxf(sampling.min_p, FLT_MIN)};

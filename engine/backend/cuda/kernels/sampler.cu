@@ -69,7 +69,7 @@ __device__ float rank_alternatives(const float *logits, int32_t count, int32_t w
         if (best_in_block(own) == own) { /* only the winner needs to look again */
             token_logprob winner = from_ranking(own);
             top[place] = {winner.token, winner.logprob - normaliser};
-            own = own_best(logits, count, own);
+            own = place + 1 < wanted ? own_best(logits, count, own) : 0;
         }
     }
     return normaliser;
@@ -125,7 +125,6 @@ __device__ int32_t choose_token(const step &step, const plan_sample &request, fl
         for_values(logits, step.vocab_size, [&](int32_t index, float logit) {
             logits[index] = expf((logit - best.logprob) * scale);
         });
-        __syncthreads();
         double unit = random_unit(sampling.seed, request.position);
         int32_t drawn = draw_token(logits, step.vocab_size, sampling, unit);
         token = drawn >= 0 ? drawn : token;
@@ -239,7 +238,6 @@ __global__ void __launch_bounds__(MAX_THREADS)
     float normaliser = 0;
     if (wanted != NO_LOGPROBS) {
         normaliser = rank_alternatives(logits, step.vocab_size, wanted, result.top);
-        __syncthreads();
     }
     int32_t token = draws ? choose_token(step, request, logits) : request.target;
     if (threadIdx.x == 0) {
