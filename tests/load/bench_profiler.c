@@ -1,5 +1,6 @@
-/* Prints, as JSON, what the probes cost a rank: each with the caches flushed before it, as a layer's
- * weights flush them, and with the clock read that times it. The argument is a scratch folder. */
+/* Prints, as JSON, what the probes cost a rank: each with the caches flushed before it, as a
+ * layer's weights flush them, and with the clock read that times it. The argument is a scratch
+ * folder. */
 #include "engine/trace/usage.h"
 #include "profiler/capture/capture.h"
 
@@ -26,7 +27,8 @@ static void flush_caches(void) {
 static void mark_operation(void) {
     int64_t now_ns = clock_now_ns();
     trace_close(&ring, now_ns);
-    trace_open(&ring, &(struct trace_event){.start_ns = now_ns, .step = 1, .kind = TRACE_ATTENTION});
+    trace_open(&ring,
+               &(struct trace_event){.start_ns = now_ns, .step = 1, .kind = TRACE_ATTENTION});
 }
 
 /* The worst case, in which the step lost time and the kernel is asked why. */

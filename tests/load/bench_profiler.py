@@ -30,7 +30,7 @@ THIN_MODEL = {
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
 }
-PAIR_TOKENS = 24
+PAIR_TOKENS = 12
 
 
 def post(url: str, body: dict[str, Any] | None = None) -> Any:
@@ -52,17 +52,24 @@ def step_seconds(url: str) -> float:
 
 @contextmanager
 def two_ranks(model: Any, folder: Path, *flags: str) -> Iterator[str]:
-    with serving(model, "-tp=2", f"--profile-dir={folder}", "--disable-log-stats", *flags) as server:
+    with serving(
+        model, "-tp=2", f"--profile-dir={folder}", "--disable-log-stats", *flags
+    ) as server:
         step_seconds(server.url)
         time.sleep(0.3)  # in which the ranks measure their ceilings
         yield server.url
 
 
-def fill(url: str, events: int) -> None:
-    """Starts a recording, and gives each rank that many events."""
+def count_events(url: str) -> int:
+    """A rank's, in one call of step_seconds."""
     post(f"{url}/start_profile")
     step_seconds(url)
-    per_run = post(f"{url}/stop_profile")["ranks"][0]["events"]
+    return post(f"{url}/stop_profile")["ranks"][0]["events"]
+
+
+def fill(url: str, events: int) -> None:
+    """Starts a recording, and gives each rank that many events."""
+    per_run = count_events(url)
     post(f"{url}/start_profile")
     for _ in range(math.ceil(events / per_run)):
         step_seconds(url)
@@ -77,36 +84,32 @@ def describe_pairs(slowdowns: list[float]) -> str:
 
 
 def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
-    """Each round compares two servers with the flight recorder off and on, and the first with
-    itself while it records. The order alternates; each launch places memory anew."""
-    flight, recording, steps = [], [], []
-    for _ in range(options.launches):
-        with (
-            two_ranks(options.model, folder, "--no-flight-recorder") as off,
-            two_ranks(options.model, folder) as on,
-        ):
-
-            def while_recording(url: str = off) -> float:
-                post(f"{url}/start_profile")
-                seconds = step_seconds(url)
-                events.append(post(f"{url}/stop_profile")["ranks"][0]["events"] / PAIR_TOKENS)
-                return seconds
-
-            events: list[float] = []
-            for turn in range(options.pairs):
-                runs = [lambda: step_seconds(on), lambda: step_seconds(off), while_recording]
-                order = -1 if turn % 2 else 1
-                with_flight, bare, recorded = [run() for run in runs[::order]][::order]
-                flight.append(with_flight / bare - 1)
-                recording.append(recorded / bare - 1)
-                steps.append(bare)
+    """Two launches differ by more than what is sought, so all runs are on one server, which has the
+    flight recorder off. A recording of prefill alone stands in for it: in decode steps its probes
+    fill the ring, and nothing is kept. The order rotates."""
+    modes = [None, {"profile_stages": ["prefill"]}, {}]
+    seconds: list[list[float]] = [[], [], []]
+    with two_ranks(options.model, folder, "--no-flight-recorder") as url:
+        for turn in range(options.pairs):
+            for mode in ((turn + offset) % len(modes) for offset in range(len(modes))):
+                if modes[mode] is not None:
+                    post(f"{url}/start_profile", modes[mode])
+                seconds[mode].append(step_seconds(url))
+                post(f"{url}/stop_profile")
+        events = count_events(url) / PAIR_TOKENS
+    steps = seconds[0]
+    flight, recording = (
+        [run / bare - 1 for run, bare in zip(runs, steps, strict=True)] for runs in seconds[1:]
+    )
     costs = run_json(BUILD / "release/tests/load/bench_profiler", folder)
     step_ns = 1e9 * statistics.median(steps)
-    probes_ns = events[0] * costs["event_ns"] + costs["step_ns"]
+    probes_ns = events * costs["event_ns"] + costs["step_ns"]
     # A rank's spooling takes a core from it, and holds up its peer as well.
-    spools_ns = 2 * events[0] * costs["spool_ns"]
-    print(f"A decode step takes {step_ns / 1e6:.2f} ms and has {events[0]:.0f} events a rank")
-    print("An event costs {event_ns} ns, a step {step_ns} more, spooling {spool_ns}".format(**costs))
+    spools_ns = 2 * events * costs["spool_ns"]
+    print(f"A decode step takes {step_ns / 1e6:.2f} ms and has {events:.0f} events a rank")
+    print(
+        "An event costs {event_ns} ns, a step {step_ns} more, spooling {spool_ns}".format(**costs)
+    )
     for name, cost_ns, pairs, limit in (
         ("flight recorder", probes_ns, flight, 0.5),
         ("full recording", probes_ns + spools_ns, recording, 2),
@@ -174,8 +177,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", choices=PARTS)
-    parser.add_argument("--launches", type=int, default=4)
-    parser.add_argument("--pairs", type=int, default=14, help="for each launch")
+    parser.add_argument("--pairs", type=int, default=150)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "config.json").write_text(json.dumps(THIN_MODEL))

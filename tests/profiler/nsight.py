@@ -2,12 +2,13 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
 import subprocess
 
 import pytest
-from support.profiles import generate, profiled_server, record, stop, succeed
+from support.profiles import generate, profiled_server, record, select, stop, succeed
 from support.server import BINARY, Server
 
 pytestmark = pytest.mark.skipif(not shutil.which("nsys"), reason="there is no nsys on PATH")
@@ -66,3 +67,18 @@ def test_profile_on_start_captures_the_whole_run(tiny_model):
             assert manifest["ranks"][0]["nsight"] == nsight | {"pending": False}
             url = manifest["files"][nsight["file"].removeprefix("nsight/")]
             assert next_run.request("HEAD", url).status == 200
+
+
+def test_start_and_stop_bound_an_nsys_that_runs_the_whole_server(tiny_model, tmp_path):
+    nsys = ["nsys", "profile", "--trace=nvtx", "--sample=none", f"--output={tmp_path}/server"]
+    nsys += ["--capture-range=nvtx", "--nvtx-capture=profile@rankscope"]
+    nsys += ["--capture-range-end=repeat"]
+    flags = ["--threads", 1, "--profiler-config.profiler", "cuda"]
+    with Server(tiny_model("llama3"), *flags, wrapper=nsys) as server:
+        generate(server, 2)
+        profile = record(server, 3)
+        generate(server, 2)
+        os.kill(select(profile.front, name="schedule")[0]["pid"], signal.SIGTERM)
+        assert server.process.wait(600) == 0
+    (report,) = tmp_path.glob("*.nsys-rep")
+    assert count_ranges(report)["rankscope:step"] == 3
