@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-static const int64_t DRAIN_PERIOD_NS = 50 * NS_PER_MS;
+static const int64_t DRAIN_PERIOD_NS = 100 * NS_PER_MS;
 
 struct recorder {
     struct counter ended; /* what follows the thread is written before this is 1 */

@@ -11,7 +11,7 @@
 enum {
     ROUNDS = 4000,
     FLUSH_BYTES = 2 << 20,
-    EVENTS_PER_DRAIN = 1500 /* of one period of a recorder's */
+    EVENTS_PER_DRAIN = 3000 /* of one period of a recorder's */
 };
 
 static struct trace_ring ring;

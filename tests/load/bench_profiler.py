@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -32,6 +32,8 @@ THIN_MODEL = {
 }
 PAIR_TOKENS = 12
 
+Runs = list[list[float]]
+
 
 def post(url: str, body: dict[str, Any] | None = None) -> Any:
     return json.load(urllib.request.urlopen(url, json.dumps(body or {}).encode()))
@@ -44,10 +46,9 @@ def token_times(url: str, tokens: int) -> Iterator[float]:
         yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
 
 
-def step_seconds(url: str) -> float:
-    """The mean of one stream's decode steps."""
-    times = list(token_times(url, PAIR_TOKENS))
-    return (times[-1] - times[1]) / (len(times) - 2)
+def time_steps(url: str) -> list[float]:
+    """The seconds of each of one stream's decode steps, but for its first."""
+    return [after - before for before, after in pairwise(token_times(url, PAIR_TOKENS))][1:]
 
 
 @contextmanager
@@ -55,15 +56,15 @@ def two_ranks(model: Any, folder: Path, *flags: str) -> Iterator[str]:
     with serving(
         model, "-tp=2", f"--profile-dir={folder}", "--disable-log-stats", *flags
     ) as server:
-        step_seconds(server.url)
+        time_steps(server.url)
         time.sleep(0.3)  # in which the ranks measure their ceilings
         yield server.url
 
 
 def count_events(url: str) -> int:
-    """A rank's, in one call of step_seconds."""
+    """A rank's, in one call of time_steps."""
     post(f"{url}/start_profile")
-    step_seconds(url)
+    time_steps(url)
     return post(f"{url}/stop_profile")["ranks"][0]["events"]
 
 
@@ -72,15 +73,16 @@ def fill(url: str, events: int) -> None:
     per_run = count_events(url)
     post(f"{url}/start_profile")
     for _ in range(math.ceil(events / per_run)):
-        step_seconds(url)
+        time_steps(url)
 
 
-def describe_pairs(slowdowns: list[float]) -> str:
-    """The median, with its 95% interval by the sign test."""
-    ordered = sorted(100 * value for value in slowdowns)
+def describe_pairs(runs: Runs, bare_runs: Runs, average: Callable[[list[float]], float]) -> str:
+    """The median slowdown, with its 95% interval by the sign test."""
+    pairs = zip(runs, bare_runs, strict=True)
+    ordered = sorted(100 * (average(run) / average(bare) - 1) for run, bare in pairs)
     outside = max(int(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1, 0)
     low, high = ordered[outside], ordered[-1 - outside]
-    return f"{statistics.median(ordered):+.2f}% ({low:+.2f} to {high:+.2f}; {len(ordered)} pairs)"
+    return f"{statistics.median(ordered):+.2f}% ({low:+.2f} to {high:+.2f})"
 
 
 def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
@@ -88,21 +90,18 @@ def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
     flight recorder off. A recording of prefill alone stands in for it: in decode steps its probes
     fill the ring, and nothing is kept. The order rotates."""
     modes = [None, {"profile_stages": ["prefill"]}, {}]
-    seconds: list[list[float]] = [[], [], []]
+    runs: list[Runs] = [[], [], []]
     with two_ranks(options.model, folder, "--no-flight-recorder") as url:
         for turn in range(options.pairs):
             for mode in ((turn + offset) % len(modes) for offset in range(len(modes))):
                 if modes[mode] is not None:
                     post(f"{url}/start_profile", modes[mode])
-                seconds[mode].append(step_seconds(url))
+                runs[mode].append(time_steps(url))
                 post(f"{url}/stop_profile")
         events = count_events(url) / PAIR_TOKENS
-    steps = seconds[0]
-    flight, recording = (
-        [run / bare - 1 for run, bare in zip(runs, steps, strict=True)] for runs in seconds[1:]
-    )
+    bare, flight, recording = runs
     costs = run_json(BUILD / "release/tests/load/bench_profiler", folder)
-    step_ns = 1e9 * statistics.median(steps)
+    step_ns = 1e9 * statistics.median(map(statistics.mean, bare))
     probes_ns = events * costs["event_ns"] + costs["step_ns"]
     # A rank's spooling takes a core from it, and holds up its peer as well.
     spools_ns = 2 * events * costs["spool_ns"]
@@ -110,12 +109,15 @@ def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
     print(
         "An event costs {event_ns} ns, a step {step_ns} more, spooling {spool_ns}".format(**costs)
     )
-    for name, cost_ns, pairs, limit in (
+    for name, cost_ns, its_runs, limit in (
         ("flight recorder", probes_ns, flight, 0.5),
         ("full recording", probes_ns + spools_ns, recording, 2),
     ):
-        share = f"{100 * cost_ns / step_ns:.2f}% (limit {limit}%)"
-        print(f"The {name} costs {share}; measured: {describe_pairs(pairs)}")
+        print(
+            f"The {name} costs {100 * cost_ns / step_ns:.2f}% (limit {limit}%). In {len(bare)} "
+            f"pairs: mean step {describe_pairs(its_runs, bare, statistics.mean)}, "
+            f"median step {describe_pairs(its_runs, bare, statistics.median)}"
+        )
 
 
 def measure_pause(name: str, url: str, events: int) -> None:

@@ -1,8 +1,9 @@
 """Profiles of what has already happened, with nobody having called start."""
 
+import itertools
 import json
-import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.processes import creep, frozen, kill_rank, rank_pids, wait_until
@@ -35,27 +36,33 @@ def await_profile(server, trigger: str) -> Profile:
 
 
 def pause_a_stream(server, seconds: float) -> None:
-    rank = rank_pids(server)[-1]
-    with frozen(rank):
-        stream = Stream(server, LONG)
-        creep(rank, lambda: stream.events, "the stream flows")
+    with frozen(rank_pids(server)[-1]):
+        stream = Stream(server, LONG | {"max_tokens": 4})
+        server.get("/live")  # by its answer, the stream's first step is planned
         time.sleep(seconds)
     stream.text()
 
 
 def test_a_snapshot_holds_the_seconds_asked_for_and_no_more(pair):
-    generate(pair, 3, request_id="earlier")
-    time.sleep(0.3)
-    boundary = time.monotonic() - 0.01
-    generate(pair, 4, request_id="later")
+    def attempt():
+        """Its seconds begin between the two requests, unless the machine held it up."""
+        generate(pair, 3, request_id=f"earlier-{next(attempts)}")
+        boundary = time.monotonic_ns()
+        time.sleep(0.3)
+        generate(pair, 4, request_id="later")
+        asked_ns, seconds = time.time_ns(), (time.monotonic_ns() - boundary) / 1e9 - 0.1
+        profile = snapshot(pair, seconds=seconds, with_modules=True)
+        return int(profile.id) - asked_ns < 0.1e9 and profile
+
+    attempts = itertools.count()
+    recent = wait_until(attempt, "a snapshot is taken promptly")
     last = status(pair)["step"]
-    recent = snapshot(pair, seconds=time.monotonic() - boundary + 0.2, with_modules=True)
     assert recent.steps == list(range(last - 3, last + 1))
     assert [span["args"]["id"] for span in select(recent.front, name="request")] == ["later"]
     assert "Module Hierarchy" in recent.kernels()[0]["args"]
     assert not (pair.profile_dir / recent.paths[0].name).exists()
     whole = snapshot(pair, seconds=86400, detail="step")
-    assert whole.steps == list(range(1, last + 1)) and whole.lane("earlier")
+    assert whole.steps == list(range(1, last + 1)) and whole.lane("earlier-0")
     assert whole.manifest["trigger"] == "snapshot"
 
 
@@ -84,17 +91,17 @@ def test_with_the_flight_recorder_off_only_recordings_work(tiny_model, pair):
 
 
 def test_a_rank_paused_for_half_a_second_yields_one_slow_step_profile(tiny_model):
-    flags = ["-tp", 2, "--profile-slow-step-ms", 450, "--profile-slow-token-ms", 450]
+    flags = ["-tp", 2, "--profile-slow-step-ms", 400, "--profile-slow-token-ms", 400]
     with profiled_server(tiny_model("llama3"), *flags, binary=BINARY) as server:
         pause_a_stream(server, 0.5)
         profile = await_profile(server, "slow_step")
-        assert profile.manifest["trigger_value_ms"] >= 450
-        slow = max(select(profile.front, name="step"), key=lambda span: span["dur"])
-        assert f"step {slow['args']['step']} took" in profile.manifest["reason"]
-        # The peer waits in a collective, and the paused rank's thread does not run.
-        assert max(k["dur"] for k in profile.kernels(0) if "Seq" in k["args"]) >= 400_000
-        steps = [span for span in select(profile.ranks[1], ph="X") if "cpu_us" in span["args"]]
-        assert sum(span["args"]["cpu_us"] for span in steps) < end_of(steps[-1]) - 400_000
+        slow = select(profile.front, name="step")[0]
+        assert profile.manifest["reason"].startswith("step 1 took")
+        assert profile.manifest["trigger_value_ms"] == pytest.approx(slow["dur"] / 1000, abs=0.001)
+        # The paused rank begins late, and its peer waits for it in the first collective.
+        late = select(profile.ranks[1], name="ProfilerStep#1")[0]
+        wait = select(profile.ranks[0], name="all_reduce")[0]
+        assert slow["ts"] + 400_000 < late["ts"] < end_of(wait) < end_of(slow)
         pause_a_stream(server, 0.5)
         assert len(server.get("/profiles").json()["data"]) == 1
 
@@ -151,9 +158,14 @@ def test_a_failure_shows_where_each_rank_was_and_saves_the_recording(tiny_model)
 
             span = wait_until(stuck, "a snapshot shows the hang")
             assert span["name"] in ("all_reduce", "all_gather")
-            kill_rank(server, 1, signal.SIGKILL)
+            with ThreadPoolExecutor() as pool:
+                stopping = pool.submit(server.post, "/stop_profile")
+                wait_until(lambda: status(server)["state"] == "writing", "the stop waits")
+                kill_rank(server, 1)
         stream.text()
-        failure, recording = await_profile(server, "rank_failure"), await_profile(server, "request")
+        reply = stopping.result()
+        assert reply.status == 500 and "rank 1" in reply.json()["error"]["message"]
+        failure, recording = await_profile(server, "rank_failure"), Profile(reply.json()["profile"])
         assert recording.manifest["ended_by"] == "rank_failure"
         for profile in failure, recording:
             survivor, victim = profile.manifest["ranks"]

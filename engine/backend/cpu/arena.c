@@ -65,7 +65,7 @@ void *arena_allocate(struct arena *arena, int64_t bytes, struct error *error) {
 
 const char *arena_largest_run(const struct arena *arena, int64_t *bytes) {
     const struct arena_region *largest = arena->newest;
-    for (const struct arena_region *region = largest; region; region = region->older) {
+    for (const struct arena_region *region = largest->older; region; region = region->older) {
         largest = region->used > largest->used ? region : largest;
     }
     int64_t skipped = -(uintptr_t)largest->mapping % HUGE_PAGE_BYTES;
