@@ -13,13 +13,21 @@ enum {
     VERSIONS_PER_MAJOR = 10000
 };
 
-#define FUNCTIONS(each)                                                                            \
-    each(cuptiGetVersion) each(cuptiGetResultString) each(cuptiGetCallbackName)                    \
-        each(cuptiSubscribe) each(cuptiActivityRegisterCallbacks)                                  \
-            each(cuptiActivityRegisterTimestampCallback) each(cuptiActivityEnable)                 \
-                each(cuptiActivityDisable) each(cuptiActivityEnableRuntimeApi)                     \
-                    each(cuptiActivityFlushAll) each(cuptiActivityGetNextRecord)                   \
-                        each(cuptiActivityGetNumDroppedRecords)
+/* clang-format off */
+#define FUNCTIONS(each) \
+    each(cuptiGetVersion) \
+    each(cuptiGetResultString) \
+    each(cuptiGetCallbackName) \
+    each(cuptiSubscribe) \
+    each(cuptiActivityRegisterCallbacks) \
+    each(cuptiActivityRegisterTimestampCallback) \
+    each(cuptiActivityEnable) \
+    each(cuptiActivityDisable) \
+    each(cuptiActivityEnableRuntimeApi) \
+    each(cuptiActivityFlushAll) \
+    each(cuptiActivityGetNextRecord) \
+    each(cuptiActivityGetNumDroppedRecords)
+/* clang-format on */
 
 static struct { FUNCTIONS(FUNCTION_MEMBER) } api;
 

@@ -3,9 +3,13 @@
 
 #include <dlfcn.h>
 
-#define FUNCTIONS(each)                                                                            \
-    each(nvmlInit_v2) each(nvmlDeviceGetHandleByPciBusId_v2) each(nvmlDeviceGetClockInfo)          \
-        each(nvmlDeviceGetCurrentClocksEventReasons)
+/* clang-format off */
+#define FUNCTIONS(each) \
+    each(nvmlInit_v2) \
+    each(nvmlDeviceGetHandleByPciBusId_v2) \
+    each(nvmlDeviceGetClockInfo) \
+    each(nvmlDeviceGetCurrentClocksEventReasons)
+/* clang-format on */
 
 static struct { FUNCTIONS(FUNCTION_MEMBER) } api;
 
