@@ -19,7 +19,8 @@ def generate(tiny_model, tmp_path):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         command = [binary, "generate", tiny_model("llama3"), "--prompts", path, "--threads=1"]
-        command += ["--max-tokens=3", "--temperature=0", "--ignore-eos", *flags]
+        command += ["--max-tokens=3", "--temperature=0", "--ignore-eos"]
+        command += ["--kv-cache-memory-bytes=16M", *flags]
         return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
     return run
