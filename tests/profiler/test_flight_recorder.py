@@ -177,3 +177,16 @@ def test_a_failure_shows_where_each_rank_was_and_saves_the_recording(tiny_model)
         assert len(record(server).steps) == 3
         (request,) = select(snapshot(server, seconds=600).front, name="preempted")
         assert request["dur"] > 0
+
+
+def test_a_full_ring_gives_its_newest_half_minute_at_100_steps_a_second(tiny_model, tmp_path):
+    config = json.loads((tiny_model("llama3") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 38}))
+    with profiled_server(tmp_path, "--load-format", "dummy", binary=BINARY) as server:
+        assert record(server, 1).manifest["ranks"][0]["events"] >= 310  # as 30 layers on two ranks
+        for _ in range(70):
+            generate(server, 50, prompt=[1])
+        profile = snapshot(server, seconds=86400, detail="step")
+        assert profile.steps == list(range(profile.steps[0], 3502))
+        assert 3000 <= len(profile.steps) == len(profile.kernels()) < 3500
+        assert profile.manifest["warnings"] == []
