@@ -11,10 +11,10 @@ enum {
 };
 
 #define EMBED(name, path)                                                                          \
-    extern const char name[];                                                                      \
     __asm__(".pushsection .rodata\n" #name ": .incbin \"" path "\"\n.byte 0\n.popsection")
 
 /* report.mk joins the files of assets/ into these. */
+extern const char report_style[], report_script[], page_script[];
 EMBED(report_style, "build/report/style.css");
 EMBED(report_script, "build/report/report.js");
 EMBED(page_script, "build/report/page.js");

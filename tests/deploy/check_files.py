@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.daemon import daemon, free_port, wait_until
+from support.daemon import daemon, free_port
 from support.installed import assert_serves_and_profiles, make
+from support.processes import wait_until
 from support.server import BINARY, ROOT, Server
 
 DEPLOY = ROOT / "deploy"

@@ -3,19 +3,13 @@
 import contextlib
 import socket
 import subprocess
-import time
+
+from support.processes import wait_until
 
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
-
-
-def wait_until(condition, what: str, timeout_s: float = 180):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.05)
 
 
 @contextlib.contextmanager
