@@ -42,16 +42,16 @@ def operations(host: Host) -> Iterator[Row]:
 
 
 def sanitizer(host: Host) -> Iterator[Row]:
-    """Only memcheck looks into cuBLASLt's kernels: it is there that a wrong layout would show."""
+    """Only memcheck runs the cases that call cuBLASLt, where a wrong layout would show."""
     host.require_gpu()
-    ours = ["--kernel-name", "kernel_substring=_kernel", OPERATION_TESTS, "kernels"]
+    ours = [OPERATION_TESTS, "kernels"]
     runs = {"memcheck": [OPERATION_TESTS], "synccheck": ours, "racecheck": ours}
     for tool, words in runs.items():
         options = ["--tool", tool, "--error-exitcode", 9]
         result = host.run(host.tool("compute-sanitizer"), *options, *words)
         if "Device not supported" in result.stdout:
             raise Skip("compute-sanitizer does not support this device")
-        summary = re.findall(r"SUMMARY: (.*)", result.stdout) or ["no summary"]
+        summary = re.findall(r"^=+ (.+)", result.stdout, re.MULTILINE) or ["no summary"]
         detail = f"{summary[-1]}; exit status {result.returncode}"
         yield Row(f"compute-sanitizer {tool}", verdict(result.returncode == 0), detail)
 

@@ -43,7 +43,9 @@ def check_kernels(kernels: list[Any], layer_count: int) -> None:
 
 def check_launches(events: list[Any], kernels: list[Any]) -> None:
     launches = {
-        event["args"]["correlation"]: event for event in events if event["cat"] == "cuda_runtime"
+        event["args"]["correlation"]: event
+        for event in events
+        if event["cat"] in ("cuda_runtime", "cuda_driver")
     }
     replays = sum("GraphLaunch" in launch["name"] for launch in launches.values())
     assert replays == TOKENS - 1, f"{replays} graphs were launched, not {TOKENS - 1}"
