@@ -89,7 +89,7 @@ struct label duration_label(double ns) {
     int decimals = fabs(value) >= 99.95 ? 0 : fabs(value) >= 9.995 ? 1 : 2;
     const char *unit = scale == 1e9 ? "s" : scale == 1e6 ? "ms" : "us";
     if (!isnan(ns)) {
-        snprintf(label.text, sizeof label.text, ns == 0 ? "0" : "%.*f %s", decimals, value, unit);
+        snprintf(label.text, sizeof label.text, ns == 0 ? "0 s" : "%.*f %s", decimals, value, unit);
     }
     return label;
 }

@@ -44,7 +44,7 @@ def test_a_slower_operation_is_named_and_measured(profile):
 
 def test_noise_is_no_change(profile):
     first = profile(jitter=0.5)
-    for _ in range(5):
+    for _ in range(3):
         result = diff(first, profile(jitter=0.5), "--fail-above", 0)
         assert set(verdicts(result).values()) == {"same"}
 

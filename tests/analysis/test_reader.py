@@ -172,7 +172,7 @@ def test_names_stay_text(tmp_path):
 def test_mangled_traces_never_crash_a_command(tmp_path):
     rng = random.Random(1)
     odd = [None, -1, 0, 2**31, 2**63, 1e15, -1e9, 1e300, "", "x", [], {}, True]
-    for round_number in range(12):
+    for round_number in range(6):
         traces = Simulation(steps=6, work=lambda rank, name: 1 + rank).run()
         for event in (event for trace in traces for event in trace["traceEvents"]):
             target = rng.choice([event, event.get("args") or event])

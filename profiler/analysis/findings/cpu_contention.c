@@ -3,23 +3,19 @@
 
 #define MIN_SHARE 0.15
 
+/* A GPU's host can lose its core without holding its device up. */
 static double lost_ns(const struct rank_measures *rank) {
-    return rank->run_queue_ns + rank->throttled_ns;
+    double off_core_ns = rank->run_queue_ns + rank->throttled_ns;
+    return rank->trace->is_cpu ? off_core_ns : fmin(off_core_ns, rank->state_ns[STATE_IDLE]);
 }
 
 void find_cpu_contention(const struct measures *measures, struct findings *findings) {
-    const struct rank_measures *least = measures->ranks;
-    for (int32_t index = 1; index < measures->set->rank_count; index++) {
-        least = lost_ns(&measures->ranks[index]) < lost_ns(least) ? &measures->ranks[index] : least;
-    }
-    /* A GPU's host can lose its core without holding its device up. */
-    double cost_ns = least->trace && least->trace->is_cpu
-                         ? lost_ns(least)
-                         : fmin(lost_ns(least), least->state_ns[STATE_IDLE]);
-    if (!is_notable(measures, cost_ns, MIN_SHARE)) {
+    const struct rank_measures *least = rank_with_least(measures, lost_ns);
+    if (!least || !is_notable(measures, lost_ns(least), MIN_SHARE)) {
         return;
     }
-    struct finding finding = {.rank = sole_rank(measures), .cost_ns = cost_ns, .start_ns = NONE};
+    struct finding finding = {
+        .rank = sole_rank(measures), .cost_ns = lost_ns(least), .start_ns = NONE};
     if (least->throttled_ns > least->run_queue_ns) {
         finding.cause = "throttled";
         finding.remedy = "Raise the container's CPU limit (cpu.max, docker --cpus), or lower "

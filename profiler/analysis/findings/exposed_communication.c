@@ -4,21 +4,18 @@
 
 #define MIN_SHARE 0.2
 
+/* A CPU rank that lost its core while it waited is still in the collective after its peer came. */
+static double exposed_ns(const struct rank_measures *rank) {
+    double off_core_ns = rank->trace->is_cpu ? rank->run_queue_ns + rank->throttled_ns : 0;
+    return rank->state_ns[STATE_TRANSFER] - off_core_ns;
+}
+
 void find_exposed_communication(const struct measures *measures, struct findings *findings) {
-    const struct rank_measures *rank = measures->ranks;
-    for (int32_t index = 1; index < measures->set->rank_count; index++) {
-        const struct rank_measures *other = &measures->ranks[index];
-        rank = other->state_ns[STATE_TRANSFER] < rank->state_ns[STATE_TRANSFER] ? other : rank;
-    }
-    /* A CPU rank that lost its core while it waited is still in the collective when its peer comes.
-     */
-    double off_core_ns =
-        rank->trace && rank->trace->is_cpu ? rank->run_queue_ns + rank->throttled_ns : 0;
-    double cost_ns = rank->state_ns[STATE_TRANSFER] - off_core_ns;
-    if (!is_notable(measures, cost_ns, MIN_SHARE)) {
+    const struct rank_measures *rank = rank_with_least(measures, exposed_ns);
+    if (!rank || !is_notable(measures, exposed_ns(rank), MIN_SHARE)) {
         return;
     }
-    struct finding finding = {sole_rank(measures), NULL, cost_ns, NONE,
+    struct finding finding = {sole_rank(measures), NULL, exposed_ns(rank), NONE,
                               "Use the fewest ranks that hold the model (a lower "
                               "--tensor-parallel-size, and more replicas), "
                               "keep them on the fastest links (nvidia-smi topo -m), or overlap "

@@ -72,3 +72,13 @@ bool is_notable(const struct measures *measures, double cost_ns, double share) {
 int32_t sole_rank(const struct measures *measures) {
     return measures->set->rank_count == 1 ? measures->set->traces.items->rank : NONE;
 }
+
+const struct rank_measures *rank_with_least(const struct measures *measures,
+                                            double (*value)(const struct rank_measures *rank)) {
+    const struct rank_measures *least = NULL;
+    for (int32_t index = 0; index < measures->set->rank_count; index++) {
+        const struct rank_measures *rank = &measures->ranks[index];
+        least = !least || value(rank) < value(least) ? rank : least;
+    }
+    return least;
+}

@@ -30,6 +30,10 @@ void finding_add_evidence(struct findings *findings, const char *format, ...) PR
 /* Whether a cost is at least this share of the time in which there was work. */
 bool is_notable(const struct measures *measures, double cost_ns, double share);
 
+/* The rank of which `value` is least; NULL if there is only the front's trace. */
+const struct rank_measures *rank_with_least(const struct measures *measures,
+                                            double (*value)(const struct rank_measures *rank));
+
 /* A rank's number for a finding about all ranks: NONE, unless it is the only one. */
 int32_t sole_rank(const struct measures *measures);
 

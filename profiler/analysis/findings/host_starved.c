@@ -80,14 +80,14 @@ static void describe_host(struct findings *findings, const struct rank_measures 
     }
 }
 
+static double starved_ns(const struct rank_measures *rank) {
+    return rank->starved_ns;
+}
+
 void find_host_starved(const struct measures *measures, struct findings *findings) {
     const struct trace_set *set = measures->set;
-    const struct rank_measures *rank = measures->ranks;
-    for (int32_t index = 1; index < set->rank_count; index++) {
-        rank =
-            measures->ranks[index].starved_ns < rank->starved_ns ? &measures->ranks[index] : rank;
-    }
-    if (!is_notable(measures, rank->starved_ns, MIN_SHARE)) {
+    const struct rank_measures *rank = rank_with_least(measures, starved_ns);
+    if (!rank || !is_notable(measures, rank->starved_ns, MIN_SHARE)) {
         return;
     }
     struct interval longest = {0};

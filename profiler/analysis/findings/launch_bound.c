@@ -4,13 +4,13 @@
 
 #define MIN_SHARE 0.1
 
+static double negated_gaps_ns(const struct rank_measures *rank) {
+    return -rank->launch_gap_ns;
+}
+
 void find_launch_bound(const struct measures *measures, struct findings *findings) {
-    const struct rank_measures *rank = measures->ranks;
-    for (int32_t index = 1; index < measures->set->rank_count; index++) {
-        rank = measures->ranks[index].launch_gap_ns > rank->launch_gap_ns ? &measures->ranks[index]
-                                                                          : rank;
-    }
-    if (!is_notable(measures, rank->launch_gap_ns, MIN_SHARE)) {
+    const struct rank_measures *rank = rank_with_least(measures, negated_gaps_ns);
+    if (!rank || !is_notable(measures, rank->launch_gap_ns, MIN_SHARE)) {
         return;
     }
     bool decodes = false;

@@ -60,7 +60,7 @@ void find_slow_steps(const struct measures *measures, struct findings *findings)
         return;
     }
     struct suspect suspect = find_suspect(measures, worst->at);
-    bool is_known = suspect.time_ns >= length_ns(worst->at) / 2;
+    bool is_known = suspect.rank && suspect.time_ns >= length_ns(worst->at) / 2;
     struct finding finding = {is_known ? suspect.rank->trace->rank : NONE, NULL, cost_ns,
                               worst->at.start_ns,
                               "Look at that moment in the host's logs: a stop signal or a "

@@ -40,9 +40,13 @@ static bool grow(struct names *names) {
 }
 
 uint32_t names_add_text(struct names *names, struct slice text) {
-    names->failed = names->failed || (names->count == names->slot_count / 2 && !grow(names));
-    uint32_t *slot = names->failed ? NULL : find_slot(names, text);
-    if (slot && *slot == 0) {
+    bool is_full = !names->slots || names->count == names->slot_count / 2;
+    if (names->failed || (is_full && !grow(names))) {
+        names->failed = true;
+        return 0;
+    }
+    uint32_t *slot = find_slot(names, text);
+    if (*slot == 0) {
         names->texts[names->count] = strndup(text.text, text.length);
         names->failed = !names->texts[names->count];
         *slot = names->failed ? 0 : ++names->count;

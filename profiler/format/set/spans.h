@@ -4,18 +4,18 @@
 #include "engine/base/buffer.h"
 
 /* A growing array, in a buffer. Zeroed memory is an empty one. Append freely, and check
- * `bytes.failed` once. */
+ * `bytes.failed` once. ARRAY_APPEND takes a pointer, and its `?:` checks the type. */
 #define ARRAY_OF(type)                                                                             \
     union {                                                                                        \
         struct buffer bytes;                                                                       \
-        type *items; /* the buffer's first member */                                               \
+        __typeof__(type) *items; /* the buffer's first member */                                   \
     }
 #define ARRAY_COUNT(array) ((int64_t)((array).bytes.length / sizeof *(array).items))
 #define ARRAY_APPEND(array, item)                                                                  \
     ((array).bytes.max_bytes = INT32_MAX * sizeof *(array).items,                                  \
      buffer_append(&(array).bytes, 1 ? (item) : (array).items, sizeof *(array).items))
 #define ARRAY_FOR(item, array)                                                                     \
-    for (__auto_type item = (array).items; (item) && (item) < (array).items + ARRAY_COUNT(array);  \
+    for (__auto_type(item) = (array).items; (item) && (item) < (array).items + ARRAY_COUNT(array); \
          (item)++)
 #define ARRAY_SORT(array, compare)                                                                 \
     sort_items((array).items, ARRAY_COUNT(array), sizeof *(array).items, compare)
@@ -40,7 +40,7 @@ static inline struct interval intersect(struct interval a, struct interval b) {
 }
 
 /* By start, and of two that start together, the longer first. */
-int compare_intervals(const void *a, const void *b);
+int compare_intervals(const void *left, const void *right);
 
 /* Of spans in that order, how many start at or before `time_ns`. */
 #define STARTED_BY(array, time_ns)                                                                 \
