@@ -10,6 +10,8 @@ from support.server import BINARY, ROOT
 TRACES = ROOT.parent / "shared/reference/traces"
 NAME = '</script><!--<script><img src=x onerror=alert(1)> & "é" \u2028'
 
+needs_traces = pytest.mark.skipif(not TRACES.exists(), reason="../shared/reference is absent")
+
 
 def open_report(browser, folder, traces):
     report = folder / "report.html"
@@ -85,7 +87,16 @@ def test_the_timeline_follows_a_change_to_dark(browser, timeline):
     assert min(light) > 200
 
 
-@pytest.mark.skipif(not TRACES.exists(), reason="../shared/reference is absent")
+@needs_traces
+def test_a_finding_leads_to_its_moment(browser, tmp_path):
+    open_report(browser, tmp_path, TRACES / "two-ranks")
+    whole = browser.find("output").text
+    browser.press("Show in timeline")
+    assert browser.find("output").text != whole
+    assert browser.driver.switch_to.active_element.tag_name == "canvas"
+
+
+@needs_traces
 @pytest.mark.parametrize(
     "name, idle",
     [

@@ -15,7 +15,12 @@ type Step = [
 type Interval = { start_us: number; end_us: number };
 
 interface Analysis {
-  profile: { id: string; time: string | null; trigger: string | null } | null;
+  profile: {
+    id: string;
+    time: string | null;
+    trigger: string | null;
+    reason: string | null;
+  } | null;
   warnings: string[];
   summary: string;
   findings: Finding[];

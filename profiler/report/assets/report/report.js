@@ -28,6 +28,7 @@ function reportHeading(analysis, actions) {
     steps > 0 && formatCount(steps, "step"),
     requests?.count && formatCount(requests.count, "request"),
     profile?.trigger && `trigger: ${formatName(profile.trigger)}`,
+    profile?.reason,
   ];
   const title = html("h1", { title: profile?.id }, reportTitle(analysis));
   const subtitle = html("p", { class: "note" }, facts.filter(Boolean).join(" · "));
