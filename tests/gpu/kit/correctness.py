@@ -144,24 +144,25 @@ def two_ranks(host: Host) -> Iterator[Row]:
 # --- A rank that dies or hangs in mid-stream
 
 
-def stream_through(server: Server, signal_number: int) -> None:
-    body = {"prompt": [1, 2, 3], "max_tokens": 2000, "ignore_eos": True}
+def stream_through(server: Server, signal_number: int, tokens: int) -> None:
+    body = {"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True}
     stream = Stream(server, body | {"stream_options": {"include_usage": True}})
     wait_until(lambda: stream.events, "the stream has begun")
     kill_rank(server, 1, signal_number)
     assert not stream.done, "the stream had ended before its rank did"
     stream.join()
     assert stream.done and "usage" in stream.events[-1], stream.events[-1]
-    assert stream.events[-1]["usage"]["completion_tokens"] == body["max_tokens"], "tokens were lost"
+    assert stream.events[-1]["usage"]["completion_tokens"] == tokens, "tokens were lost"
     rank_pids(server)
 
 
 def recovery(host: Host) -> Iterator[Row]:
+    tokens = 100 if len(host.gpus) == 1 else 2000  # ranks that share a GPU take turns, slowly
     with host.serve_small(tiny_models()["llama"], "--step-timeout", 5, ranks=2) as server:
         for signal_number, fault, message in [
             (signal.SIGKILL, "killed", "rank 1 (pid"),
             (signal.SIGSTOP, "hung", "rank 1 does not answer"),
         ]:
-            stream_through(server, signal_number)
+            stream_through(server, signal_number, tokens)
             detail = f"the stream went on to its end; the log must say '{message}'"
             yield Row(f"recovery from a {fault} rank", verdict(message in server.log), detail)
