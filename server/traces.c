@@ -158,10 +158,10 @@ static const struct flag_command DIFF = {
     .groups = (const struct flag_group[]){{"Flags", DIFF_FLAGS, 0}, {0}},
 };
 
-/* A gate that could compare nothing must not pass. */
+/* A gate that could compare little must not pass. */
 static int apply_gate(const cJSON *diff, double percent) {
     if (!json_get(json_get(diff, "overall"), "noise")) {
-        log_error("--fail-above cannot be checked: the profiles have no steps of a like size");
+        log_error("--fail-above cannot be checked: the profiles have too few steps of a like size");
         return EXIT_USAGE;
     }
     const cJSON *row = diff_regression(diff, percent);

@@ -43,6 +43,13 @@ static void write_summary(const struct measures *measures, const cJSON *host, cJ
             DURATION(measures->set->duration_ns), SHORT_NAME(busiest),
             get_number(host->child, "count"),
             DURATION(get_number(host->child, "self_us") * NS_PER_US));
+    } else if (measures->set->traces.items->is_coarse) {
+        add_formatted(document, "summary",
+                      "Over %s, the ranks were idle for %s. This profile has whole layers or "
+                      "steps, so collectives count as compute; one from /start_profile at detail "
+                      "`op` tells them apart.",
+                      DURATION(span_ns / measures->set->rank_count),
+                      PERCENT(state_ns[STATE_IDLE] / span_ns));
     } else {
         add_formatted(document, "summary",
                       "Over %s, %s spent %s computing, %s in collectives and %s idle. The longest "

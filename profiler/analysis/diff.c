@@ -7,16 +7,24 @@
 
 #define MIN_NOISE 0.03 /* two runs differ by more than either shows within itself */
 #define MIN_GATING_SHARE 0.05
+#define MIN_COMPARED 0.25 /* of B's time, for a verdict on the whole */
 
 enum {
     FORMAT_VERSION = 1,
     MAX_ROWS = 100
 };
 
+/* Over all phases, or over all operations. */
+struct whole {
+    struct estimate estimate;
+    double b_ns;        /* as measured */
+    double compared_ns; /* of that, in shapes that both sides have */
+};
+
 struct comparison {
     struct names names;
     cJSON *phases, *steps, *operations;
-    struct estimate all_steps, all_operations;
+    struct whole all_steps, all_operations;
 };
 
 static void add_estimates(struct estimate *sum, struct estimate part) {
@@ -81,6 +89,10 @@ static void write_shape(cJSON *rows, struct sample_run a, struct sample_run b,
     insert_ranked(rows, row, "b_steps", MAX_ROWS);
 }
 
+static struct whole *whole_of(struct comparison *comparison, const struct diff_sample *key) {
+    return key->name == WHOLE_STEP ? &comparison->all_steps : &comparison->all_operations;
+}
+
 static bool compare_shapes(struct comparison *comparison, struct sample_run a, struct sample_run b,
                            struct estimate *sum) {
     while (!is_empty(a) && !is_empty(b)) {
@@ -95,6 +107,7 @@ static bool compare_shapes(struct comparison *comparison, struct sample_run a, s
             return false;
         }
         add_estimates(sum, estimate);
+        whole_of(comparison, key)->compared_ns += total_ns(of_b);
         if (key->name == WHOLE_STEP) {
             write_shape(comparison->steps, of_a, of_b, estimate);
         }
@@ -107,6 +120,7 @@ static bool compare_row(struct comparison *comparison, const struct diff_sample 
     bool is_phase = key->name == WHOLE_STEP;
     struct estimate estimate = {0};
     const char *verdict = NULL;
+    whole_of(comparison, key)->b_ns += total_ns(b);
     if (!compare_shapes(comparison, a, b, &estimate)) {
         return false;
     }
@@ -114,7 +128,7 @@ static bool compare_row(struct comparison *comparison, const struct diff_sample 
         estimate = (struct estimate){total_ns(a), total_ns(b), 0};
         verdict = is_empty(a) ? "new" : "gone";
     } else if (estimate.b_ns > 0) {
-        add_estimates(is_phase ? &comparison->all_steps : &comparison->all_operations, estimate);
+        add_estimates(&whole_of(comparison, key)->estimate, estimate);
     } else if (estimate_add(&estimate, a, b)) {
         verdict = "unlike";
     } else {
@@ -148,10 +162,12 @@ static bool compare(struct comparison *comparison, struct sample_run a, struct s
 
 /* Of the longest operations, those that grew most come first. */
 static void write_totals(struct comparison *comparison, cJSON *document) {
-    struct estimate whole =
+    struct whole whole =
         comparison->all_steps.b_ns > 0 ? comparison->all_steps : comparison->all_operations;
-    write_estimate(cJSON_AddObjectToObject(document, "overall"), whole,
-                   whole.b_ns > 0 ? NULL : "unlike");
+    double compared = whole.compared_ns / fmax(whole.b_ns, 1);
+    cJSON *overall = cJSON_AddObjectToObject(document, "overall");
+    write_estimate(overall, whole.estimate, compared >= MIN_COMPARED ? NULL : "unlike");
+    add_real(overall, "compared", compared);
     cJSON *rows = cJSON_AddArrayToObject(document, "operations");
     for (cJSON *row; (row = cJSON_DetachItemFromArray(comparison->operations, 0));) {
         insert_ranked(rows, row, "extra_us", MAX_ROWS);

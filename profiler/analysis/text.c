@@ -309,8 +309,10 @@ void text_print_diff(const cJSON *diff) {
                as_time(json_get(overall, "a_us")).text, as_change(json_get(overall, "change")).text,
                PERCENT(get_number(overall, "noise")));
     } else {
-        printf("A and B have no steps of a like size. Profile the same load on both.\n");
+        printf("A and B are too unlike for a verdict. Profile the same load on both.\n");
     }
+    printf("Steps of a size that both have make up %s of B's time.\n",
+           PERCENT(get_number(overall, "compared")));
     for (size_t index = 0; index < COUNT_OF(DIFF_TABLES); index++) {
         print_table(&DIFF_TABLES[index], diff);
     }

@@ -75,7 +75,7 @@ def test_longer_contexts_are_no_change_where_work_is_declared(profile):
 
 
 def test_what_cannot_be_compared_does_not_pass_the_gate(profile):
-    a, b = profile(), profile(tokens=lambda step: (0, 1))
+    a, b = profile(), profile(tokens=lambda step: (0, 8 if step <= 3 else 1))
     assert diff(a, b)["overall"]["verdict"] == "unlike"
     assert "cannot be checked" in rankscope("diff", a, b, "--fail-above", 5, status=2).stderr
     assert "usage" in rankscope("diff", a, status=2).stderr

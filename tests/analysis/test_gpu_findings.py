@@ -218,3 +218,11 @@ def test_findings_are_ranked_by_cost(simulate):
         "host_starved",
         "straggler",
     ]
+
+
+def test_whole_steps_are_not_held_against_the_ceilings(tmp_path):
+    device = {"name": "GPU", "peakBytesPerSecond": 1e12, "peakFlopsPerSecond": 1e14}
+    events = [span("kernel", "forward", 0, 5000, bytes=10**6, flops=10**6)]
+    trace = {"rankscope": {"detail": "op"}, "deviceProperties": [device], "traceEvents": events}
+    analysis = analyze(save(tmp_path, [trace]))
+    assert analysis["findings"] == [] and "collectives count as compute" in analysis["summary"]

@@ -93,6 +93,8 @@ static void add_kernel(struct loader *loader) {
     } else {
         span.flops = amount(EVENT_ARG(event, "flops"));
     }
+    /* A GPU's flight recorder holds whole steps, whatever detail the header gives. */
+    loader->trace->is_coarse |= loader->trace->is_ours && strcmp(name, "forward") == 0;
     struct slice operation = EVENT_ARG(event, "op"); /* which a GPU may run as several kernels */
     if (loader->trace->is_ours && operation.length > 0) {
         span.name = add_name(loader, operation);
