@@ -34,13 +34,13 @@ def convert(options: argparse.Namespace, peer_type: str, folder: Path) -> Path:
     return converted
 
 
-def peer_server(options: argparse.Namespace, weights: Path, workload: Workload, flash: str):
+def peer_server(options: argparse.Namespace, weights: Path, workload: Workload, *flags: str):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     context = workload.clients * (workload.input_tokens + workload.output_tokens + 256)
     command = [options.peer / "llama-server", "--model", weights, "--port", port]
     command += ["--threads", options.threads, "--parallel", workload.clients]
-    command += ["--ctx-size", context, "--flash-attn", flash, "--cache-ram", 0]
+    command += ["--ctx-size", context, "--cache-ram", 0, *flags]
     return running(command, r"listening on (http://\S+)")
 
 
@@ -50,7 +50,7 @@ def fastest_peer(
     trial = replace(workload, output_tokens=min(workload.output_tokens, 8), waves=1)
     seconds = {}
     for flash in ["on", "off"]:
-        peer = stack.enter_context(peer_server(options, weights, workload, flash))
+        peer = stack.enter_context(peer_server(options, weights, workload, "--flash-attn", flash))
         result = load(peer, trial)
         decoding = (
             (result["median_itl_ms"] or 0) / 1000 * (workload.output_tokens - trial.output_tokens)
@@ -76,6 +76,28 @@ def compare(options: argparse.Namespace, ours: Server, peer: Server, workload: W
     return figures
 
 
+def print_features(options: argparse.Namespace, weights: Path) -> None:
+    with peer_server(options, weights, WORKLOADS[0], "--verbosity", "4") as peer:
+        print("llama.cpp", re.search(r"system_info: .*", peer.log)[0])
+
+
+def run_precision(options: argparse.Namespace, precision: str, folder: Path) -> None:
+    our_flags, peer_type = PRECISIONS[precision]
+    with serving(options.model, "--device=cpu", *our_flags, *options.flags) as ours:
+        warm_up(ours)
+        options.threads = Shape(options.model).measure_ceilings().threads
+        weights = convert(options, peer_type, folder)
+        print_features(options, weights)
+        for workload in WORKLOADS:
+            title = f"{precision} against {peer_type}, {workload.name}"
+            if re.search(options.only, title):
+                with ExitStack() as stack:
+                    peer = fastest_peer(options, weights, workload, stack)
+                    print(f"\n{title}", flush=True)
+                    for label, values in compare(options, ours, peer, workload).items():
+                        print(f"  {label:40}{spread(values)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to `rankscope serve`.", allow_abbrev=False
@@ -85,25 +107,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a pattern, such as 'int8.*clients'")
     options, flags = parser.parse_known_args()
-    features = None
+    options.flags = flags
     with tempfile.TemporaryDirectory() as folder:
-        for precision, (our_flags, peer_type) in PRECISIONS.items():
-            with serving(options.model, "--device=cpu", *our_flags, *flags) as ours:
-                warm_up(ours)
-                options.threads = Shape(options.model).measure_ceilings().threads
-                for workload in WORKLOADS:
-                    title = f"{precision} against {peer_type}, {workload.name}"
-                    if not re.search(options.only, title):
-                        continue
-                    with ExitStack() as stack:
-                        weights = convert(options, peer_type, Path(folder))
-                        peer = fastest_peer(options, weights, workload, stack)
-                        if not features:
-                            features = re.search(r"system_info: .*", peer.log)[0]
-                            print(f"llama.cpp {features}")
-                        print(f"\n{title}", flush=True)
-                        for label, values in compare(options, ours, peer, workload).items():
-                            print(f"  {label:40}{spread(values)}", flush=True)
+        for precision in PRECISIONS:
+            run_precision(options, precision, Path(folder))
 
 
 if __name__ == "__main__":
