@@ -20,8 +20,8 @@ SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-o
 LIBRARIES := -pthread -lmicrohttpd -lcjson -lcurl -lpcre2-8 -lutf8proc -lcrypto -lz -ldl -lm
 
 find = $(sort $(shell find $(wildcard $(1)) -name '$(2)'))
-SOURCES := $(filter-out server/main.c engine/backend/cuda/% profiler/capture/cuda/%, \
-                        $(call find,engine profiler server,*.c))
+SOURCES := $(filter-out server/main.c engine/backend/cuda/% profiler/capture/cuda/% \
+                        engine/comm/mpi/%, $(call find,engine profiler server,*.c))
 C_TESTS := $(patsubst %.c,build/asan/%,$(wildcard tests/unit/test_*.c tests/ops/test_*.c))
 DRIVERS := $(patsubst %.c,build/asan/%,$(wildcard tests/support/*_driver.c))
 BENCHMARKS := $(patsubst %.c,build/release/%,$(wildcard tests/load/bench_*.c))

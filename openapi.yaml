@@ -839,7 +839,8 @@ components:
               bytes: {type: integer}
               events: {type: integer}
               dropped: {type: integer}
-              clock_offset_ns: {type: integer}
+              clock_offset_ns: {type: integer, description: Has been added to its times.}
+              clock_drift_ns: {type: integer}
               clock_error_ns: {type: integer}
               open_span: {type: [object, "null"], description: Where it was when it failed.}
               nsight: {type: [object, "null"], description: Its report's `file`, and `pending`.}

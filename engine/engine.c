@@ -12,7 +12,9 @@ enum {
     MAX_FRUITLESS_LAUNCHES = 5,
     /* A relaunch may take a minute, and so many times what the first launch took. */
     RELOAD_ALLOWANCE_S = 60,
-    RELOAD_SLOWDOWN = 10
+    RELOAD_SLOWDOWN = 10,
+    DEFAULT_HOST_TIMEOUT_S = 600,
+    HOST_RETRY_S = 2
 };
 
 struct engine {
@@ -30,6 +32,8 @@ struct engine {
     int32_t fruitless_launches;          /* in a row, the newest included until it ends a step */
     struct engine_rank ranks[MAX_RANKS]; /* of the newest generation that ran */
     int64_t failures;
+    double host_timeout_s;
+    int64_t hosts_seen_ns; /* when all had last joined, or else the start */
 };
 
 /* --- Generations */
@@ -41,7 +45,7 @@ static void pass_reply(void *context, int32_t rank, const void *reply, size_t by
 
 /* The last generation stays until the next is launched, so that there always is one. */
 static bool launch(struct engine *engine, struct error *error) {
-    engine->launch.number++;
+    engine->setup.generation++;
     engine->launch.first_step = engine_status(engine).planned_steps + 1;
     engine->launched_ns = clock_now_ns();
     engine->fruitless_launches++;
@@ -68,9 +72,12 @@ struct engine *engine_create(const struct engine_options *options,
     memset(trace, 0, offsetof(struct trace_ring, events));
     engine->trace = trace;
     engine->listener = *listener;
+    engine->host_timeout_s = options->host_timeout_s;
+    engine->hosts_seen_ns = clock_now_ns();
     engine->launch = (struct generation_options){.setup = &engine->setup,
                                                  .load_timeout_ns = NO_DEADLINE,
                                                  .wrapper = options->wrapper,
+                                                 .mpirun_arguments = options->mpirun_arguments,
                                                  .on_reply = pass_reply,
                                                  .context = engine};
     if (!setup_resolve(options, config, &engine->setup, error) || !launch(engine, error)) {
@@ -107,6 +114,9 @@ static bool begin_serving(struct engine *engine, const struct generation_facts *
     engine->setup.device = strcmp(facts->ranks[0].device, "cpu") == 0 ? DEVICE_CPU : DEVICE_CUDA;
     engine->launch.load_timeout_ns =
         RELOAD_ALLOWANCE_S * NS_PER_S + RELOAD_SLOWDOWN * (clock_now_ns() - engine->launched_ns);
+    if (engine->host_timeout_s == 0) {
+        engine->host_timeout_s = DEFAULT_HOST_TIMEOUT_S;
+    }
     engine->scheduler = scheduler_create(options, error);
     if (!engine->scheduler) {
         return false;
@@ -155,10 +165,28 @@ static void recover(struct engine *engine, const struct engine_failure *failure)
     engine->listener.on_step_done(engine->listener.context);
 }
 
+/* A host may be rebooting, which says nothing against the ranks: such a launch does not count. */
+static bool on_unreachable(struct engine *engine, struct error *error) {
+    double left_s =
+        engine->host_timeout_s - (double)(clock_now_ns() - engine->hosts_seen_ns) / NS_PER_S;
+    if (left_s <= 0) {
+        return engine->host_timeout_s > 0 &&
+               FAIL_CONTEXT(error, "gave up after %g s (--host-timeout)", engine->host_timeout_s);
+    }
+    log_warning("%s; retrying for %.0f s more", error->message, left_s);
+    engine->fruitless_launches--;
+    generation_linger(engine->generation, HOST_RETRY_S * NS_PER_S);
+    return true;
+}
+
 /* Ranks that never ran will hardly do better at once, so then the wait doubles from a second. */
 static bool on_failed(struct engine *engine, const struct engine_failure *failure, bool had_run,
                       struct error *error) {
     *error = failure->cause;
+    if (failure->is_unreachable) {
+        return on_unreachable(engine, error);
+    }
+    engine->hosts_seen_ns = clock_now_ns();
     if (!engine->scheduler) {
         return false;
     }
@@ -276,7 +304,7 @@ struct engine_status engine_status(const struct engine *engine) {
     }
     return (struct engine_status){
         .ready = engine->scheduler && engine->phase == GENERATION_RUNNING,
-        .generation = engine->launch.number,
+        .generation = engine->setup.generation,
         .failures = engine->failures,
         .vocab_size = engine->setup.config.vocab_size,
         .max_model_len = engine->setup.limits.max_model_len,

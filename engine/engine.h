@@ -10,13 +10,15 @@
 #include "engine/model/config.h"
 #include "engine/request.h"
 
+#include <limits.h>
 #include <stddef.h>
 
 enum {
     MAX_RANKS = 64,
     NO_RANK = -1,
     MAX_QUEUE_DEPTH = 64,
-    COMMAND_MAX_BYTES = 12288
+    COMMAND_MAX_BYTES = 12288,
+    PROFILER_BRIEF_BYTES = 8192
 };
 
 enum device_kind {
@@ -32,6 +34,15 @@ struct rank_wrapper {
     const char *const *(*words)(void *context, int32_t rank, int32_t generation);
     void *context;
     int64_t exit_ns; /* how long it may go on once its rank has ended */
+};
+
+/* What the layers above tell their hooks on the other hosts (hosts/relay.h). Pointer-free. */
+struct host_brief {
+    char model[PATH_MAX]; /* an id, or an absolute folder */
+    char revision[NAME_MAX + 1];
+    char cache_directory[PATH_MAX];
+    char file_root[PATH_MAX]; /* where the files go that their ranks write */
+    char profiler[PROFILER_BRIEF_BYTES];
 };
 
 /* A number left at 0 is chosen by the engine. */
@@ -59,11 +70,18 @@ struct engine_options {
     int64_t step_timeout_ns;
     int64_t command_timeout_ns; /* where a command may hold a rank for longer than a step */
     struct rank_wrapper wrapper;
+
+    const char *hostfile; /* NULL: this host alone, and the rest is unused */
+    const char *mpirun_arguments;
+    double heartbeat_timeout_s;
+    double host_timeout_s; /* for which an unreachable host is retried; 0 spares the first launch */
+    struct host_brief brief;
 };
 
 struct engine_failure {
     int32_t rank; /* to blame, or NO_RANK */
     struct error cause;
+    bool is_unreachable; /* not every host joined */
 };
 
 struct engine_listener {
@@ -127,8 +145,8 @@ void engine_destroy(struct engine *engine);
 int engine_fd(const struct engine *engine);
 
 /* Handles what the ranks have sent and plans ahead; never blocks. False means that the first launch
- * failed, or that five in a row completed no step: the engine can then only be cancelled from and
- * destroyed. */
+ * failed, that five in a row completed no step, or that a host stayed out of reach: the engine can
+ * then only be cancelled from and destroyed. */
 MUST_CHECK bool engine_poll(struct engine *engine, struct error *error);
 
 /* Queues a sequence. Refuses one that can never run: an empty prompt, an id outside the vocabulary,

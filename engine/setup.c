@@ -1,7 +1,8 @@
 #include "engine/setup.h"
 
 #include "engine/base/file.h"
-#include "engine/base/host.h"
+#include "engine/base/log.h"
+#include "engine/hosts/mpirun.h"
 #include "engine/model/shard.h"
 
 #include <stdio.h>
@@ -15,6 +16,7 @@ enum {
     GPU_MAX_ROWS = 4096, /* the same for a GPU's, with the cost of the launches well hidden */
     DEFAULT_QUEUE_DEPTH = 2,
     DEFAULT_TIMEOUT_S = 300,
+    DEFAULT_HEARTBEAT_TIMEOUT_S = 10,
 };
 
 static const double DEFAULT_GPU_MEMORY_SHARE = 0.9;
@@ -57,6 +59,24 @@ static bool resolve_limits(const struct engine_options *options, const struct mo
                 limits->max_rows, limits->max_model_len);
 }
 
+static bool resolve_hosts(const struct engine_options *options, struct link_setup *setup,
+                          struct error *error) {
+    setup->brief = options->brief;
+    setup->heartbeat_timeout_ns = or_else((int64_t)(options->heartbeat_timeout_s * NS_PER_S),
+                                          DEFAULT_HEARTBEAT_TIMEOUT_S * NS_PER_S);
+    if (!hostfile_read(options->hostfile, setup->rank_count, &setup->hosts, error)) {
+        return false;
+    }
+    if (setup->hosts.count > 1) {
+        return mpirun_examine(error) || FAIL_CONTEXT(error, "--hostfile");
+    }
+    if (options->hostfile) {
+        log_warning("--hostfile: the first host has a slot for every rank, so no other is used");
+    }
+    return options->hostfile || !options->mpirun_arguments ||
+           FAIL(error, "--mpirun-args needs --hostfile");
+}
+
 bool setup_resolve(const struct engine_options *options, const struct model_config *config,
                    struct link_setup *setup, struct error *error) {
     int32_t rank_count = or_else(options->rank_count, 1);
@@ -71,7 +91,7 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
         .dummy_weights = options->dummy_weights,
         .seed = options->seed,
         .rank_count = rank_count,
-        .threads = or_else(options->threads, max_i64(host_core_count() / rank_count, 1)),
+        .threads = options->threads,
         .queue_depth = or_else(options->queue_depth, DEFAULT_QUEUE_DEPTH),
         .block_count = options->block_count,
         .kv_cache_bytes = options->kv_cache_bytes,
@@ -85,7 +105,8 @@ bool setup_resolve(const struct engine_options *options, const struct model_conf
                     MAX_RANKS, MAX_QUEUE_DEPTH);
     }
     if (!shard_check(config, rank_count, error) ||
-        !resolve_limits(options, config, &setup->limits, error)) {
+        !resolve_limits(options, config, &setup->limits, error) ||
+        !resolve_hosts(options, setup, error)) {
         return false;
     }
     setup->cpu_max_rows = resolve_max_rows(options, &setup->limits, CPU_MAX_ROWS);

@@ -3,6 +3,7 @@
 #include "engine/base/file.h"
 #include "engine/base/log.h"
 #include "profiler/capture/nsight.h"
+#include "profiler/outpost.h"
 #include "profiler/state.h"
 #include "profiler/store/store.h"
 
@@ -48,7 +49,8 @@ bool profiler_prepare(struct profiler_options *options, struct engine_options *e
         return FAIL(error, "--profile-slow-step-ms and --profile-slow-token-ms need the flight "
                            "recorder; leave out --no-flight-recorder");
     }
-    return find_root(options, error) && nsight_prepare(options, engine, error);
+    return find_root(options, error) && nsight_prepare(options, engine, error) &&
+           outpost_write_brief(options, &engine->brief, error);
 }
 
 /* --- What the engine tells */

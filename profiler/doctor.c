@@ -4,6 +4,7 @@
 #include "engine/backend/device.h"
 #include "engine/base/file.h"
 #include "engine/base/host.h"
+#include "engine/hosts/mpirun.h"
 #include "profiler/capture/device_tracer.h"
 
 #include <dlfcn.h>
@@ -63,15 +64,6 @@ static bool examine_nsys(struct error *text) {
     char path[PATH_MAX];
     if (!program_find("nsys", path)) {
         return FAIL(text, "not on PATH; --workers-use-nsight needs NVIDIA Nsight Systems");
-    }
-    error_set(text, "%s", path);
-    return true;
-}
-
-static bool examine_mpi(struct error *text) {
-    char path[PATH_MAX];
-    if (!program_find("mpirun", path)) {
-        return FAIL(text, "no mpirun on PATH; ranks on other hosts need Open MPI");
     }
     error_set(text, "%s", path);
     return true;
@@ -146,7 +138,7 @@ bool doctor_examine(const char *profile_directory, doctor_report *report, void *
         const char *subject;
         examination *examine;
     } TABLE[] = {
-        {"CPU", examine_cpu},   {"huge pages", examine_huge_pages}, {"MPI", examine_mpi},
+        {"CPU", examine_cpu},   {"huge pages", examine_huge_pages}, {"MPI", mpirun_examine},
         {"nsys", examine_nsys}, {"GPU counters", examine_counters},
     };
     struct error text;

@@ -137,6 +137,23 @@ static void write_traces(struct harvest *harvest) {
     }
 }
 
+/* A rank on another host reports the file that it wrote there, and that was sent before the report.
+ */
+static void check_arrivals(struct harvest *harvest) {
+    for (int32_t rank = 0; rank < harvest->rank_count; rank++) {
+        struct harvest_part *part = &harvest->parts[rank];
+        char path[PATH_MAX];
+        profile_path(path, harvest->profile.directory,
+                     profile_trace_name(&harvest->profile, rank).text);
+        if (part->report.file_bytes > 0 && !file_exists(path)) {
+            part->report.file_bytes = 0;
+            part->report.failed = true;
+            error_set(&part->report.error, "its trace did not arrive from %s; the log says why",
+                      part->source.description.host);
+        }
+    }
+}
+
 static void find_failure(struct harvest *harvest) {
     for (int32_t index = 0; index <= harvest->rank_count; index++) {
         const struct harvest_part *part = &harvest->parts[index];
@@ -168,6 +185,7 @@ void harvest_run(struct job *job) {
     struct harvest *harvest = (struct harvest *)job;
     const struct profile *profile = &harvest->profile;
     write_traces(harvest);
+    check_arrivals(harvest);
     harvest->manifest = manifest_make(harvest);
     char path[PATH_MAX];
     profile_path(path, profile->directory, MANIFEST_NAME);

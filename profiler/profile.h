@@ -28,7 +28,7 @@ enum trigger {
     FIRST_AUTOMATIC_TRIGGER = TRIGGER_SLOW_STEP
 };
 
-/* One moment on two clocks. Every trace of a profile counts its time from it. */
+/* One moment on the front's two clocks. Every trace of a profile counts its time from it. */
 struct trace_base {
     int64_t wall_ns;
     int64_t monotonic_ns;
@@ -54,6 +54,7 @@ struct trace_source {
     struct engine_rank description;
     struct engine_limits limits;   /* only the front's */
     struct device_session *device; /* only in a GPU rank's own recording */
+    struct clock_map clock;        /* a capture fills it */
 };
 
 /* What became of one source's part of a profile. Pointer-free. */
@@ -66,6 +67,7 @@ struct trace_report {
     bool failed;
     struct error error;
     struct error warning;         /* or empty */
+    struct clock_map clock;       /* that its times were moved by */
     struct trace_event open_span; /* where the rank was stuck, if its start is not 0 */
 };
 

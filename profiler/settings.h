@@ -51,6 +51,7 @@ struct nsight_options {
     bool enabled;
     bool gpu_metrics;
     const char *arguments; /* or NULL */
+    int32_t first_rank;    /* of this host */
 };
 
 struct profiler_options {

@@ -167,8 +167,10 @@ static struct slot *find_slot(struct parser *parser, const char *word, size_t le
     return NULL;
 }
 
+/* No name holds a space, so such a word is a value: --mpirun-args '--mca btl tcp,self'. */
 bool flags_is_flag(const char *word) {
-    return word[0] == '-' && (word[1] == '-' || isalpha(word[1]));
+    return word[0] == '-' && (word[1] == '-' || isalpha(word[1])) &&
+           word[strcspn(word, " =")] != ' ';
 }
 
 static const char *take_value(struct parser *parser) {

@@ -4,6 +4,7 @@
 #include "server/doctor.h"
 #include "server/flags.h"
 #include "server/generate.h"
+#include "server/relay_main.h"
 #include "server/serve.h"
 #include "server/traces.h"
 #include "server/version.h"
@@ -31,6 +32,7 @@ static const struct command {
     {"--help", print_help, "Print this; after a command, print its flags"},
     {"-h", print_help, NULL},
     {"rank", rank_main, NULL},
+    {"relay", relay_main, NULL},
 };
 
 static void list_commands(FILE *stream) {

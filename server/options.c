@@ -110,6 +110,17 @@ static const struct flag rank_flags[] = {
     {"step-timeout", MODEL(step_timeout_s), .type = FLAG_DOUBLE, .default_text = "300",
      .minimum = 0.001, .maximum = 1e6, .value_name = "SECONDS",
      .help = "A step that takes longer counts as a hung rank."},
+    {"hostfile", MODEL(engine.hostfile), .value_name = "FILE",
+     .help =
+         "Spread the ranks over hosts through mpirun: lines of `HOST slots=N`, this host first."},
+    {"mpirun-args", MODEL(engine.mpirun_arguments), .value_name = "WORDS",
+     .help = "More options for mpirun, quoted as for a shell."},
+    {"heartbeat-timeout", MODEL(engine.heartbeat_timeout_s), .type = FLAG_DOUBLE,
+     .default_text = "10", .minimum = 1, .maximum = 1e6, .value_name = "SECONDS",
+     .help = "A host that is silent for longer counts as lost."},
+    {"host-timeout", MODEL(engine.host_timeout_s), .type = FLAG_DOUBLE, .minimum = 1,
+     .maximum = 1e6, .value_name = "SECONDS",
+     .help = "How long an unreachable host is retried. Left out: 600, but not at start-up."},
     {0},
 };
 

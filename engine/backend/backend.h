@@ -30,6 +30,8 @@ struct backend_shape {
 struct backend_options {
     int32_t rank;
     int32_t rank_count;
+    int32_t first_local_rank;  /* of those on this host */
+    int32_t remote_rank_count; /* on the other hosts */
     struct backend_shape shape;
     struct plan_limits limits;
     const float *rope_frequencies; /* [head_size / 2], or NULL for no rotation */
@@ -42,6 +44,14 @@ struct backend_options {
     int64_t timeout_ns;
     struct trace_ring *trace;
 };
+
+static inline int32_t backend_local_rank(const struct backend_options *options) {
+    return options->rank - options->first_local_rank;
+}
+
+static inline int32_t backend_local_count(const struct backend_options *options) {
+    return options->rank_count - options->remote_rank_count;
+}
 
 enum precision {
     PRECISION_NATIVE,

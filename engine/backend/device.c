@@ -1,20 +1,18 @@
 #include "engine/backend/device.h"
 
 #include "engine/backend/cpu/cpu.h"
+#include "engine/backend/cpu/kernels/kernels.h"
 #include "engine/backend/cuda/cuda.h"
 #include "engine/base/file.h"
 #include "engine/base/log.h"
+#include "engine/comm/shm.h"
 
 #include <dlfcn.h>
-#include <libgen.h>
-#include <stdlib.h>
+#include <stdio.h>
+#include <string.h>
 
 static bool find_module(char path[PATH_MAX], struct error *error) {
-    char program[PATH_MAX];
-    if (!realpath("/proc/self/exe", program)) {
-        return FAIL_ERRNO(error, "cannot find this program's folder");
-    }
-    return path_format(path, error, "%s/rankscope-cuda.so", dirname(program)) &&
+    return path_beside_program(path, "rankscope-cuda.so", error) &&
            (file_exists(path) ||
             FAIL(error, "there is no %s; run make with the CUDA toolkit's nvcc on PATH", path));
 }
@@ -54,10 +52,31 @@ bool device_choose(enum device_kind wanted, const struct backend_options *option
         if (choose_cuda(options, choice, error)) {
             return true;
         }
-        if (options->rank == 0) {
+        if (backend_local_rank(options) == 0) {
             log_warning("running on the CPU: %s", error->message);
         }
     }
     *choice = (struct device_choice){.create = cpu_backend_create};
     return true;
+}
+
+bool device_agree(const struct device_choice *choice, const struct backend_options *options,
+                  struct error *error) {
+    union {
+        char name[32];
+        float words[8];
+    } own = {"cuda"}, all[MAX_RANKS];
+    if (!choice->module) {
+        const struct kernels *kernels = kernels_select(options->cpu_isa, error);
+        if (!kernels) {
+            return false;
+        }
+        snprintf(own.name, sizeof own.name, "cpu (%s)", kernels->name);
+    }
+    struct shm_comm comm = {options->collective_memory, options->rank, options->rank_count,
+                            .timeout_ns = NO_DEADLINE};
+    return shm_all_gather(&comm, own.words, COUNT_OF(own.words), (float *)all, error) &&
+           (strcmp(own.name, all[0].name) == 0 ||
+            FAIL(error, "it would run on %s, and rank 0 on %s; choose with --device or --cpu-isa",
+                 own.name, all[0].name));
 }

@@ -19,3 +19,8 @@ MUST_CHECK void *device_open_module(struct error *error);
  * machine has an NVIDIA driver. All ranks of a host choose alike. */
 MUST_CHECK bool device_choose(enum device_kind wanted, const struct backend_options *options,
                               struct device_choice *choice, struct error *error);
+
+/* Waits for the ranks of all hosts, however long they take to fetch the model, and fails where rank
+ * 0 chose otherwise: every rank draws each token, and only like kernels draw alike. */
+MUST_CHECK bool device_agree(const struct device_choice *choice,
+                             const struct backend_options *options, struct error *error);

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +18,14 @@ bool path_format(char path[PATH_MAX], struct error *error, const char *format, .
     int length = vsnprintf(path, PATH_MAX, format, arguments);
     va_end(arguments);
     return length < PATH_MAX || FAIL(error, "the path %.80s... is too long", path);
+}
+
+bool path_beside_program(char path[PATH_MAX], const char *name, struct error *error) {
+    char program[PATH_MAX];
+    if (!realpath("/proc/self/exe", program)) {
+        return FAIL_ERRNO(error, "cannot find this program's folder");
+    }
+    return path_format(path, error, "%s/%s", dirname(program), name);
 }
 
 bool file_exists(const char *path) {

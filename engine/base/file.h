@@ -10,6 +10,9 @@
 MUST_CHECK bool path_format(char path[PATH_MAX], struct error *error, const char *format, ...)
     PRINTF_LIKE(3);
 
+/* The path of a module, which lies beside this program's file. */
+MUST_CHECK bool path_beside_program(char path[PATH_MAX], const char *name, struct error *error);
+
 bool file_exists(const char *path);
 
 /* Looks for a program on PATH. */

@@ -13,7 +13,8 @@ enum {
  * have finished reading exchange n. */
 struct shm_port {
     struct counter arrived;
-    float pieces[2][PIECE_VALUES];
+    int64_t counts[2];
+    _Alignas(CACHE_LINE_BYTES) float pieces[2][PIECE_VALUES];
 };
 
 size_t shm_comm_bytes(int32_t rank_count) {
@@ -24,12 +25,29 @@ static float *piece_of(const struct shm_comm *comm, int32_t rank) {
     return comm->ports[rank].pieces[comm->exchanges % 2];
 }
 
+const float *shm_peek(const struct shm_port *ports, int32_t rank, uint32_t exchange,
+                      int64_t *count) {
+    const struct shm_port *port = &ports[rank];
+    if (!counter_reached(&port->arrived, exchange)) {
+        return NULL;
+    }
+    *count = port->counts[exchange % 2];
+    return port->pieces[exchange % 2];
+}
+
+uint32_t shm_arrive(struct shm_port *ports, int32_t rank, const float *values, int64_t count) {
+    struct shm_port *port = &ports[rank];
+    uint32_t exchange = counter_read(&port->arrived) + 1;
+    port->counts[exchange % 2] = count;
+    memcpy(port->pieces[exchange % 2], values, count * sizeof *values);
+    counter_add(&port->arrived, 1);
+    return exchange;
+}
+
 /* Shows our piece to the peers, and waits for theirs. */
 static bool exchange(struct shm_comm *comm, const float *values, int64_t count,
                      struct error *error) {
-    comm->exchanges++;
-    memcpy(piece_of(comm, comm->rank), values, count * sizeof *values);
-    counter_add(&comm->ports[comm->rank].arrived, 1);
+    comm->exchanges = shm_arrive(comm->ports, comm->rank, values, count);
     for (int32_t peer = 0; peer < comm->rank_count; peer++) {
         if (!counter_wait(&comm->ports[peer].arrived, comm->exchanges, comm->timeout_ns)) {
             return FAIL(error, "rank %d did not reach a collective within %g s (--step-timeout)",

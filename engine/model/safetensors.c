@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <zlib.h>
 
 enum {
     MAX_HEADER_BYTES = 100 * 1000 * 1000
@@ -160,6 +161,23 @@ struct safetensors *safetensors_open(const char *directory, struct error *error)
         return NULL;
     }
     return checkpoint;
+}
+
+uint32_t safetensors_fingerprint(const struct safetensors *checkpoint) {
+    const int64_t block_bytes = 64 << 10;
+    int64_t total_bytes = 0;
+    for (const struct weight_file *file = checkpoint->files; file; file = file->next) {
+        total_bytes += file->size;
+    }
+    int64_t stride = divide_up(total_bytes, 1 << 30) * block_bytes;
+    uint32_t sum = 0;
+    for (const struct weight_file *file = checkpoint->files; file; file = file->next) {
+        for (int64_t at = 0; at < file->size; at += stride) {
+            sum = crc32(sum, (const Bytef *)file->mapping + at,
+                        min_i64(file->size - at, block_bytes));
+        }
+    }
+    return sum;
 }
 
 void safetensors_close(struct safetensors *checkpoint) {

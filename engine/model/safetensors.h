@@ -10,6 +10,9 @@ struct safetensors;
 MUST_CHECK struct safetensors *safetensors_open(const char *directory, struct error *error);
 void safetensors_close(struct safetensors *checkpoint);
 
+/* Tells two checkpoints apart. Up to a GiB it covers every byte; of more, a GiB spread evenly. */
+uint32_t safetensors_fingerprint(const struct safetensors *checkpoint);
+
 bool safetensors_has(const struct safetensors *checkpoint, const char *name);
 
 /* Finds a tensor that must have this shape; `columns` is 0 for a vector. It is valid until the

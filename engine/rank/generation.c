@@ -1,8 +1,8 @@
 #include "engine/rank/generation.h"
 
 #include "engine/base/file.h"
+#include "engine/hosts/mpirun.h"
 #include "engine/rank/inquiry.h"
-#include "engine/rank/process.h"
 
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -14,6 +14,7 @@
 enum {
     SOURCE_DOORBELL = MAX_RANKS,
     SOURCE_TIMER,
+    SOURCE_RELAY,
     SOURCE_COUNT
 };
 
@@ -41,9 +42,11 @@ struct generation {
 
     bool inquiring;
     struct error overdue; /* what began the inquiry, where no rank did */
-    int32_t rank_count;   /* launched so far */
+    int32_t rank_count;
     int32_t ready_count;
+    int32_t process_count; /* launched so far: the ranks of this host, which are the first */
     struct rank_process processes[MAX_RANKS];
+    struct mpirun mpirun; /* for the rest */
     struct testimony testimonies[MAX_RANKS];
 };
 
@@ -73,18 +76,19 @@ static bool launch(struct generation *generation, struct error *error) {
     }
     counter_add(&generation->link.shared->steps_done, options->first_step - 1);
     set_tick(generation, WATCH_TICK_NS);
-    const struct rank_wrapper *wrapper = &options->wrapper;
-    while (generation->rank_count < options->setup->rank_count) {
-        int32_t rank = generation->rank_count++;
+    const struct link_setup *setup = options->setup;
+    generation->rank_count = setup->rank_count;
+    while (generation->process_count < link_own_ranks(setup).end) {
+        int32_t rank = generation->process_count++;
         struct rank_process *process = &generation->processes[rank];
-        const char *const *words =
-            wrapper->words ? wrapper->words(wrapper->context, rank, options->number) : NULL;
-        if (!process_launch(process, rank, words, error) ||
+        if (!process_launch_rank(process, rank, &options->wrapper, setup->generation, error) ||
             !watch(generation, process->socket_fd, rank, error)) {
             return false;
         }
     }
-    return true;
+    return setup->hosts.count == 1 ||
+           (mpirun_launch(&generation->mpirun, &setup->hosts, options->mpirun_arguments, error) &&
+            watch(generation, generation->mpirun.relay.socket_fd, SOURCE_RELAY, error));
 }
 
 struct generation *generation_launch(const struct generation_options *options,
@@ -97,6 +101,7 @@ struct generation *generation_launch(const struct generation_options *options,
     generation->options = *options;
     generation->facts.block_count = generation->facts.max_rows = INT32_MAX;
     generation->link = LINK_CLOSED;
+    generation->mpirun = MPIRUN_NONE;
     generation->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     generation->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
     if (!launch(generation, error)) {
@@ -107,22 +112,29 @@ struct generation *generation_launch(const struct generation_options *options,
 }
 
 static void for_each_process(struct generation *generation, void (*act)(struct rank_process *)) {
-    for (int32_t rank = 0; rank < generation->rank_count; rank++) {
+    for (int32_t rank = 0; rank < generation->process_count; rank++) {
         act(&generation->processes[rank]);
     }
 }
 
-static bool all_reaped(struct generation *generation) {
-    bool all = true;
-    for (int32_t rank = 0; rank < generation->rank_count; rank++) {
-        all &= process_reap(&generation->processes[rank]);
-    }
-    return all;
+static void kill_ranks(struct generation *generation) {
+    for_each_process(generation, process_kill_rank);
+    mpirun_end(&generation->mpirun);
 }
 
-static void await_reaping(struct generation *generation, int64_t timeout_ns) {
+static bool ranks_reaped(struct generation *generation) {
+    return process_reap_all(generation->processes, generation->process_count);
+}
+
+static bool all_reaped(struct generation *generation) {
+    bool is_mpirun_reaped = mpirun_reap(&generation->mpirun);
+    return ranks_reaped(generation) && is_mpirun_reaped;
+}
+
+static void await(struct generation *generation, bool (*is_done)(struct generation *),
+                  int64_t timeout_ns) {
     int64_t deadline_ns = clock_now_ns() + timeout_ns;
-    while (!all_reaped(generation) && clock_now_ns() < deadline_ns) {
+    while (!is_done(generation) && clock_now_ns() < deadline_ns) {
         usleep(1000);
     }
 }
@@ -135,14 +147,16 @@ void generation_destroy(struct generation *generation) {
     struct order *order = is_sound ? generation_free_order(generation) : NULL;
     if (order) {
         generation_post(generation, order, ORDER_EXIT);
-        await_reaping(generation, EXIT_GRACE_NS);
+        await(generation, ranks_reaped, EXIT_GRACE_NS);
     }
     if (generation->phase != GENERATION_OVER) {
-        for_each_process(generation, process_kill_rank);
-        await_reaping(generation, generation->options.wrapper.exit_ns);
+        kill_ranks(generation);
+        await(generation, all_reaped, generation->options.wrapper.exit_ns);
         for_each_process(generation, process_kill_group);
-        await_reaping(generation, KILL_GRACE_NS);
+        await(generation, all_reaped, KILL_GRACE_NS);
     }
+    process_kill_group(&generation->mpirun.relay);
+    process_close_socket(&generation->mpirun.relay);
     link_close(&generation->link);
     file_close(&generation->epoll_fd);
     file_close(&generation->timer_fd);
@@ -157,6 +171,7 @@ static void begin_inquiry(struct generation *generation) {
         generation->waited_ns = 0;
         set_tick(generation, REAP_TICK_NS);
         for_each_process(generation, process_call);
+        process_call(&generation->mpirun.relay);
     }
 }
 
@@ -172,17 +187,25 @@ static bool has_testified(struct rank_process *process, struct testimony *testim
            testimony->kind == TESTIMONY_POSITION;
 }
 
+static void fail(struct generation *generation, struct engine_failure failure) {
+    generation->facts.failure = failure;
+    kill_ranks(generation);
+    generation->phase = GENERATION_FAILED;
+    generation->waited_ns = 0;
+    set_tick(generation, REAP_TICK_NS);
+}
+
 static void pursue_inquiry(struct generation *generation) {
     bool complete = true;
     for (int32_t rank = 0; rank < generation->rank_count; rank++) {
-        complete &= has_testified(&generation->processes[rank], &generation->testimonies[rank]);
+        struct testimony *testimony = &generation->testimonies[rank];
+        complete &= rank < generation->process_count
+                        ? has_testified(&generation->processes[rank], testimony)
+                        : testimony->kind != TESTIMONY_SILENT;
     }
     if (complete || generation->waited_ns >= INQUIRY_NS) {
-        generation->facts.failure = inquiry_conclude(
-            generation->testimonies, generation->rank_count, generation->overdue.message);
-        for_each_process(generation, process_kill_rank);
-        generation->phase = GENERATION_FAILED;
-        generation->waited_ns = 0;
+        fail(generation, inquiry_conclude(generation->testimonies, generation->rank_count,
+                                          generation->overdue.message));
     }
 }
 
@@ -215,42 +238,68 @@ static void note_ready(struct generation *generation, int32_t rank, const struct
     }
 }
 
-static void greet_rank(struct generation *generation, int32_t rank) {
-    struct rank_process *process = &generation->processes[rank];
-    struct testimony *testimony = &generation->testimonies[rank];
+static void greet(struct generation *generation, struct rank_process *process, uint32_t source) {
+    struct testimony *testimony = &generation->testimonies[process->rank];
     if (!process_accept(process, &generation->link, &testimony->cause) ||
         (process->state == PROCESS_CONNECTED &&
-         !watch(generation, process->socket_fd, rank, &testimony->cause))) {
+         !watch(generation, process->socket_fd, source, &testimony->cause))) {
         testimony->kind = TESTIMONY_FAILED;
         begin_inquiry(generation);
     }
 }
 
-static void hear_rank(struct generation *generation, int32_t rank) {
+static void take_message(struct generation *generation, int32_t rank, const struct message *message,
+                         size_t bytes) {
     struct testimony *testimony = &generation->testimonies[rank];
+    if (message->kind == MESSAGE_READY) {
+        note_ready(generation, rank, message);
+    } else if (message->kind == MESSAGE_REPLY) {
+        generation->options.on_reply(generation->options.context, rank, message->reply, bytes);
+    } else if (message->kind == MESSAGE_POSITION) {
+        if (testimony->kind == TESTIMONY_SILENT) {
+            *testimony = (struct testimony){TESTIMONY_POSITION, .position = message->position};
+        }
+    } else if (testimony->kind != TESTIMONY_FAILED) {
+        testimony->kind = message->kind == MESSAGE_DIED ? TESTIMONY_DIED : TESTIMONY_FAILED;
+        testimony->cause = message->failure;
+        begin_inquiry(generation);
+    }
+}
+
+static void hear_rank(struct generation *generation, int32_t rank) {
     struct message message;
     ssize_t bytes = process_receive(&generation->processes[rank], &message);
-    if (bytes == NO_MESSAGE || (bytes == SOCKET_CLOSED && testimony->kind == TESTIMONY_FAILED)) {
+    if (bytes == SOCKET_CLOSED) {
+        message.kind = MESSAGE_DIED;
+        process_describe_end(&generation->processes[rank], &message.failure);
+    }
+    if (bytes != NO_MESSAGE) {
+        take_message(generation, rank, &message, bytes);
+    }
+}
+
+static void hear_relay(struct generation *generation) {
+    struct rank_process *relay = &generation->mpirun.relay;
+    if (relay->state == PROCESS_LAUNCHED) {
+        greet(generation, relay, SOURCE_RELAY);
         return;
     }
-    if (bytes == SOCKET_CLOSED) {
-        testimony->kind = TESTIMONY_DIED;
-        process_describe_end(&generation->processes[rank], &testimony->cause);
-        begin_inquiry(generation);
-    } else if (message.kind == MESSAGE_FAILED) {
-        *testimony = (struct testimony){.kind = TESTIMONY_FAILED, .cause = message.failure};
-        begin_inquiry(generation);
-    } else if (message.kind == MESSAGE_READY) {
-        note_ready(generation, rank, &message);
-    } else if (message.kind == MESSAGE_REPLY) {
-        generation->options.on_reply(generation->options.context, rank, message.reply, bytes);
-    } else if (testimony->kind == TESTIMONY_SILENT) {
-        *testimony = (struct testimony){.kind = TESTIMONY_POSITION, .position = message.position};
+    struct message message;
+    ssize_t bytes = process_receive(relay, &message);
+    if (bytes >= 0 && generation->phase < GENERATION_FAILED) {
+        take_message(generation, message.rank, &message, bytes);
+    } else if (bytes == SOCKET_CLOSED && generation->phase < GENERATION_FAILED &&
+               !generation->inquiring) {
+        fail(generation, mpirun_describe_loss(&generation->mpirun));
     }
 }
 
 static void watch_loading(struct generation *generation) {
-    for (int32_t rank = 0; rank < generation->rank_count; rank++) {
+    if (mpirun_is_hopeless(&generation->mpirun, generation->waited_ns)) {
+        fail(generation, mpirun_describe_loss(&generation->mpirun));
+        return;
+    }
+    for (int32_t rank = 0; rank < generation->process_count; rank++) {
         struct rank_process *process = &generation->processes[rank];
         if (process->state == PROCESS_LAUNCHED && process_reap(process)) {
             begin_inquiry(generation);
@@ -310,8 +359,10 @@ enum generation_phase generation_poll(struct generation *generation) {
             eventfd_read(generation->link.doorbell_fd, &rings);
         } else if (source == SOURCE_TIMER) {
             tick(generation);
+        } else if (source == SOURCE_RELAY) {
+            hear_relay(generation);
         } else if (generation->processes[source].state == PROCESS_LAUNCHED) {
-            greet_rank(generation, source);
+            greet(generation, &generation->processes[source], source);
         } else if (generation->processes[source].state == PROCESS_CONNECTED) {
             hear_rank(generation, source);
         }

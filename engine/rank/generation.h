@@ -1,6 +1,6 @@
 /* One launch of the ranks, from their start to the end of their last process: all that the front
- * knows of processes, sockets and shared memory. Ranks fail together, and a generation is never
- * mended; its owner launches another once it is over.
+ * knows of processes, sockets, shared memory and other hosts. Ranks fail together, and a generation
+ * is never mended; its owner launches another once it is over.
  *
  * Nothing here blocks but generation_destroy. The owner calls generation_poll whenever
  * generation_fd is readable. */
@@ -17,10 +17,10 @@ enum generation_phase {
 
 struct generation_options {
     const struct link_setup *setup;
-    int32_t number;     /* from 1 */
     int64_t first_step; /* the number of the first that it will be sent */
     int64_t load_timeout_ns;
     struct rank_wrapper wrapper;
+    const char *mpirun_arguments;
     engine_reply_handler *on_reply;
     void *context;
 };

@@ -39,7 +39,7 @@ struct engine_failure inquiry_conclude(const struct testimony *testimonies, int3
     int32_t failed = find(testimonies, rank_count, TESTIMONY_FAILED);
     int32_t silent = find(testimonies, rank_count, TESTIMONY_SILENT);
     int32_t laggard = find_laggard(testimonies, rank_count);
-    struct engine_failure failure;
+    struct engine_failure failure = {0};
     if (dead != NO_RANK) {
         failure.rank = dead;
         error_set(&failure.cause, "rank %d %s", dead, testimonies[dead].cause.message);

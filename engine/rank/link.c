@@ -7,10 +7,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 enum {
@@ -39,7 +41,10 @@ static void lay_out(struct link *link, const struct link_setup *setup) {
     link->samples_at =
         place(link, sizeof(struct sample) * setup->queue_depth * setup->limits.max_rows);
     link->collectives_at = place(link, shm_comm_bytes(setup->rank_count));
-    link->traces_at = place(link, sizeof(struct trace_ring) * setup->rank_count);
+    /* Only the front's link has the rings of other hosts' ranks. */
+    struct rank_range own = link_own_ranks(setup);
+    int32_t ring_count = setup->host == 0 ? setup->rank_count : own.end - own.first;
+    link->traces_at = place(link, sizeof(struct trace_ring) * ring_count);
 }
 
 static bool map(struct link *link, struct error *error) {
@@ -106,11 +111,25 @@ bool link_offer(const struct link *link, int socket_fd, struct error *error) {
            FAIL_ERRNO(error, "cannot hand over the shared memory");
 }
 
-bool link_join(struct link *link, int socket_fd, struct error *error) {
+static bool connect_to(const char *socket_name, int *socket_fd, struct error *error) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", socket_name);
+    socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
+    *socket_fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (*socket_fd < 0 || connect(*socket_fd, (struct sockaddr *)&address, length) != 0) {
+        return FAIL_ERRNO(error, "cannot reach the front");
+    }
+    return true;
+}
+
+bool link_join(struct link *link, const char *socket_name, int *socket_fd, struct error *error) {
     *link = LINK_CLOSED;
+    if (!connect_to(socket_name, socket_fd, error)) {
+        return false;
+    }
     struct handover handover;
     struct msghdr *header = prepare(&handover);
-    if (TEMP_FAILURE_RETRY(recvmsg(socket_fd, header, MSG_CMSG_CLOEXEC)) != 1 ||
+    if (TEMP_FAILURE_RETRY(recvmsg(*socket_fd, header, MSG_CMSG_CLOEXEC)) != 1 ||
         header->msg_controllen != sizeof handover.control) {
         return FAIL(error, "the front went away");
     }
@@ -168,5 +187,6 @@ void *link_collective_memory(const struct link *link) {
 }
 
 struct trace_ring *link_trace(const struct link *link, int32_t rank) {
-    return (struct trace_ring *)address(link, link->traces_at) + rank;
+    struct trace_ring *rings = address(link, link->traces_at);
+    return &rings[rank - link_own_ranks(&link->shared->setup).first];
 }

@@ -4,11 +4,14 @@
  * A rank is told only its socket's name, so it may run under a wrapper. It connects and is handed
  * the memory and the doorbell. The memory has no name and is reserved up front; the socket's name
  * is abstract. Nothing is left behind however a process ends, and each side learns of the other's
- * end when the socket closes. */
+ * end when the socket closes.
+ *
+ * Every other host has a link of its own, which relays keep like the front's (hosts/relay.h). */
 #pragma once
 
 #include "engine/base/counter.h"
 #include "engine/engine.h"
+#include "engine/hosts/hostfile.h"
 #include "engine/plan.h"
 #include "engine/trace/trace.h"
 
@@ -29,13 +32,28 @@ struct link_setup {
     bool dummy_weights;
     uint64_t seed;
     int32_t rank_count;
-    int32_t threads;
+    int32_t threads; /* 0: a host's ranks share its cores */
     int32_t queue_depth;
     int32_t block_count;
     int64_t kv_cache_bytes;
     int64_t timeout_ns;
     int64_t command_timeout_ns;
+    int32_t generation; /* from 1 */
+    struct host_layout hosts;
+    int32_t host; /* whose link this is */
+    int64_t heartbeat_timeout_ns;
+    struct host_brief brief;
 };
+
+struct rank_range {
+    int32_t first, end;
+};
+
+/* Those that run on the link's host. */
+static inline struct rank_range link_own_ranks(const struct link_setup *setup) {
+    const int32_t *first_ranks = setup->hosts.first_ranks;
+    return (struct rank_range){first_ranks[setup->host], first_ranks[setup->host + 1]};
+}
 
 /* The front's queue to the ranks, which all take every order, in turn. */
 enum order_kind {
@@ -81,11 +99,13 @@ enum message_kind {
     MESSAGE_READY,
     MESSAGE_FAILED,
     MESSAGE_POSITION,
-    MESSAGE_REPLY
+    MESSAGE_REPLY,
+    MESSAGE_DIED /* from a relay, with a `failure` */
 };
 
 struct message {
     enum message_kind kind;
+    int32_t rank; /* where a relay passes it on */
     union {
         struct {
             struct engine_rank description;
@@ -104,8 +124,9 @@ MUST_CHECK bool link_offer(const struct link *link, int socket_fd, struct error 
 /* The place of the next order, or NULL while the slowest rank still needs it. */
 struct order *link_free_order(const struct link *link);
 
-/* A rank's side. */
-MUST_CHECK bool link_join(struct link *link, int socket_fd, struct error *error);
+/* A rank's side: connects to the socket, and is handed the link. */
+MUST_CHECK bool link_join(struct link *link, const char *socket_name, int *socket_fd,
+                          struct error *error);
 
 void link_close(struct link *link);
 void link_ring_doorbell(const struct link *link);

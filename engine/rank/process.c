@@ -32,7 +32,7 @@ static int spawn(pid_t *pid, const char *program, const char *const arguments[])
     return status;
 }
 
-static bool spawn_rank(struct rank_process *process, const char *const *wrapper,
+static bool spawn_role(struct rank_process *process, const char *role, const char *const *wrapper,
                        const char *socket_name, struct error *error) {
     const char *arguments[MAX_WRAPPER_WORDS + 5] = {0};
     int count = 0;
@@ -49,7 +49,7 @@ static bool spawn_rank(struct rank_process *process, const char *const *wrapper,
     }
     char number[16];
     snprintf(number, sizeof number, "%d", process->rank);
-    const char *command[] = {path, "rank", socket_name, number};
+    const char *command[] = {path, role, socket_name, number};
     memcpy(arguments + count, command, sizeof command);
     pid_t child;
     errno = spawn(&child, process->is_wrapped ? arguments[0] : SELF, arguments);
@@ -60,8 +60,8 @@ static bool spawn_rank(struct rank_process *process, const char *const *wrapper,
     return true;
 }
 
-bool process_launch(struct rank_process *process, int32_t rank, const char *const *wrapper,
-                    struct error *error) {
+bool process_launch(struct rank_process *process, const char *role, int32_t rank,
+                    const char *const *wrapper, struct error *error) {
     int socket_fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     *process = (struct rank_process){.rank = rank, .socket_fd = socket_fd};
     /* Binding to no name makes the kernel pick an unused abstract one. */
@@ -72,10 +72,18 @@ bool process_launch(struct rank_process *process, int32_t rank, const char *cons
         getsockname(socket_fd, (struct sockaddr *)&address, &length) != 0) {
         return FAIL_ERRNO(error, "cannot make a socket for rank %d", rank);
     }
-    return spawn_rank(process, wrapper, address.sun_path + 1, error);
+    return spawn_role(process, role, wrapper, address.sun_path + 1, error);
 }
 
-static void close_socket(struct rank_process *process) {
+bool process_launch_rank(struct rank_process *process, int32_t rank,
+                         const struct rank_wrapper *wrapper, int32_t generation,
+                         struct error *error) {
+    const char *const *words =
+        wrapper->words ? wrapper->words(wrapper->context, rank, generation) : NULL;
+    return process_launch(process, "rank", rank, words, error);
+}
+
+void process_close_socket(struct rank_process *process) {
     file_close(&process->socket_fd);
     process->state = PROCESS_CLOSED;
 }
@@ -109,7 +117,7 @@ ssize_t process_receive(struct rank_process *process, struct message *message) {
     if (bytes < 0 && (errno == EAGAIN || errno == ECONNRESET)) {
         return NO_MESSAGE;
     }
-    close_socket(process);
+    process_close_socket(process);
     return SOCKET_CLOSED;
 }
 
@@ -124,6 +132,14 @@ bool process_reap(struct rank_process *process) {
         process->child = 0;
     }
     return process->child == 0;
+}
+
+bool process_reap_all(struct rank_process *processes, int32_t count) {
+    bool all = true;
+    for (int32_t index = 0; index < count; index++) {
+        all &= process_reap(&processes[index]);
+    }
+    return all;
 }
 
 void process_describe_end(const struct rank_process *process, struct error *ending) {
@@ -153,7 +169,7 @@ void process_kill_rank(struct rank_process *process) {
                recv(process->socket_fd, &byte, 1, MSG_PEEK) != 0) {
         kill(process->pid, SIGKILL);
     }
-    close_socket(process);
+    process_close_socket(process);
 }
 
 void process_kill_group(struct rank_process *process) {

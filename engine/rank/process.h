@@ -22,9 +22,13 @@ struct rank_process {
     bool is_wrapped;
 };
 
-/* Runs this program again as a rank, after the NULL-ended words of `wrapper`, which may be NULL. */
-MUST_CHECK bool process_launch(struct rank_process *process, int32_t rank,
+/* Runs this program again as `ROLE SOCKET RANK`, after the NULL-ended words of `wrapper`, which may
+ * be NULL. */
+MUST_CHECK bool process_launch(struct rank_process *process, const char *role, int32_t rank,
                                const char *const *wrapper, struct error *error);
+MUST_CHECK bool process_launch_rank(struct rank_process *process, int32_t rank,
+                                    const struct rank_wrapper *wrapper, int32_t generation,
+                                    struct error *error);
 
 /* Takes the rank's connection, if it has come, and hands it the link. Replaces `socket_fd`. */
 MUST_CHECK bool process_accept(struct rank_process *process, const struct link *link,
@@ -42,9 +46,12 @@ void process_call(struct rank_process *process);
 
 /* Whether the child has ended. */
 bool process_reap(struct rank_process *process);
+bool process_reap_all(struct rank_process *processes, int32_t count);
 
 /* How it ended, as far as is known, in words that follow "rank N". */
 void process_describe_end(const struct rank_process *process, struct error *ending);
+
+void process_close_socket(struct rank_process *process);
 
 /* Kills the rank and closes its socket. A wrapper is left to finish, if its rank ever came. */
 void process_kill_rank(struct rank_process *process);

@@ -2,6 +2,7 @@
 
 #include "engine/backend/device.h"
 #include "engine/base/file.h"
+#include "engine/base/host.h"
 #include "engine/base/log.h"
 #include "engine/model/model.h"
 #include "engine/rank/link.h"
@@ -16,7 +17,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 /* The front times out first, so that it finds the ranks still waiting where they were. */
@@ -86,14 +86,7 @@ static void *control_main(void *argument) {
 }
 
 static bool join_front(struct rank *rank, const char *socket_name, struct error *error) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", socket_name);
-    socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
-    rank->socket_fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (rank->socket_fd < 0 || connect(rank->socket_fd, (struct sockaddr *)&address, length) != 0) {
-        return FAIL_ERRNO(error, "cannot reach the front");
-    }
-    if (!link_join(&rank->link, rank->socket_fd, error)) {
+    if (!link_join(&rank->link, socket_name, &rank->socket_fd, error)) {
         return false;
     }
     rank->trace = link_trace(&rank->link, rank->number);
@@ -106,13 +99,17 @@ static bool load(struct rank *rank, struct error *error) {
     struct shard shard = shard_of(&setup->config, rank->number, setup->rank_count);
     float frequencies[MAX_HEAD_SIZE / 2];
     model_rope_frequencies(&setup->config, frequencies);
+    struct rank_range own = link_own_ranks(setup);
+    int32_t cores = max_i64(host_core_count() / (own.end - own.first), 1);
     struct backend_options backend_options = {
         .rank = rank->number,
         .rank_count = setup->rank_count,
+        .first_local_rank = own.first,
+        .remote_rank_count = setup->rank_count - (own.end - own.first),
         .shape = shard.shape,
         .limits = setup->limits,
         .rope_frequencies = setup->config.rope.kind == ROPE_NONE ? NULL : frequencies,
-        .threads = setup->threads,
+        .threads = setup->threads > 0 ? setup->threads : cores,
         .cpu_isa = setup->cpu_isa,
         .int8_weights = setup->int8_weights,
         .share_gpus = setup->share_gpus,
@@ -121,7 +118,8 @@ static bool load(struct rank *rank, struct error *error) {
         .timeout_ns = setup->timeout_ns + FRONT_HEAD_START_NS,
         .trace = rank->trace,
     };
-    if (!device_choose(setup->device, &backend_options, &rank->device, error)) {
+    if (!device_choose(setup->device, &backend_options, &rank->device, error) ||
+        (setup->hosts.count > 1 && !device_agree(&rank->device, &backend_options, error))) {
         return false;
     }
     rank->max_rows = rank->device.module ? setup->limits.max_rows : setup->cpu_max_rows;

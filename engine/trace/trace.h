@@ -8,6 +8,7 @@
 
 #include "engine/base/clock.h"
 #include "engine/base/macros.h"
+#include "engine/trace/clock_log.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -103,6 +104,9 @@ struct trace_ring {
     _Atomic int64_t finished_step; /* all of its events are in */
     bool skips_operations;         /* nobody will read them; steps and collectives still count */
     struct trace_notes notes;
+    /* A relay writes these two, where the rank is on another host than the front. */
+    struct clock_log clock;
+    _Atomic int64_t mirrored_ns; /* in the front's copy: the time there when it was last true */
     /* The place after the newest holds the open span, which shows where a hung writer is. */
     _Alignas(CACHE_LINE_BYTES) struct trace_event events[TRACE_RING_EVENTS];
 };

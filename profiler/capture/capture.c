@@ -51,6 +51,7 @@ struct capture *capture_open(const struct profile *profile, const struct trace_s
     capture->source = *source;
     capture->reader = (struct trace_reader){.ring = ring, .position = position};
     capture->report.last_step = profile->last_step;
+    capture->source.clock.first = clock_log_find(&ring->clock, profile->since_ns);
     capture->json_bytes = TRACE_HEADER_MAX_BYTES;
     capture->whole_step = profile->first_step - 1;
     char path[PATH_MAX];
@@ -183,6 +184,15 @@ void capture_add_buffer(struct capture *capture, const struct buffer *events) {
     }
 }
 
+/* On the clock of the ring's writer, who may be on another host. */
+static void note_time(struct capture *capture) {
+    const struct trace_ring *ring = capture->reader.ring;
+    struct clock_map *clock = &capture->source.clock;
+    capture->drained_ns = ring->mirrored_ns != 0 ? ring->mirrored_ns : clock_now_ns();
+    clock->last = clock_log_find(&ring->clock, capture->drained_ns + clock->first.offset_ns);
+    capture->report.clock = *clock;
+}
+
 void capture_drain(struct capture *capture, uint64_t end) {
     while (capture->reader.position < end) {
         size_t count = trace_read(&capture->reader, end, capture->batch, BATCH_EVENTS);
@@ -196,7 +206,7 @@ void capture_drain(struct capture *capture, uint64_t end) {
     capture->unclocked_step = 0;
     capture->report.dropped = capture->reader.dropped;
     trace_read_notes(&capture->reader, &capture->notes);
-    capture->drained_ns = clock_now_ns();
+    note_time(capture);
 }
 
 void capture_add_open_spans(struct capture *capture) {

@@ -71,7 +71,8 @@ static const char *const *words_for(void *context, int32_t rank, int32_t generat
         {"--nvtx-capture=" NVTX_CAPTURE_RANGE "@" NVTX_DOMAIN, "-p", !is_whole_run},
         {"--capture-range-end=repeat", NULL, !is_whole_run},
         /* A GPU's counters take one reader. */
-        {"--gpu-metrics-devices=cuda-visible", NULL, options->nsight.gpu_metrics && rank == 0},
+        {"--gpu-metrics-devices=cuda-visible", NULL,
+         options->nsight.gpu_metrics && rank == options->nsight.first_rank},
     };
     const char **next = words;
     *next++ = "nsys";

@@ -65,20 +65,25 @@ int32_t trace_device_event_max_bytes(const struct profile_settings *settings) {
 
 /* --- What every event is made of */
 
+/* On the front's clock, from the profile's base. */
+static int64_t since_base(const struct trace_writer *writer, int64_t time_ns) {
+    int64_t front_ns = clock_map_apply(&writer->source->clock, time_ns);
+    return max_i64(front_ns - writer->profile->base.monotonic_ns, 0);
+}
+
 void put_start(struct trace_writer *writer, int64_t time_ns) {
     put_text(&writer->output, ",\"ts\":");
-    put_time(&writer->output, time_ns - writer->profile->base.monotonic_ns);
+    put_time(&writer->output, since_base(writer, time_ns));
 }
 
 void place_span(struct trace_writer *writer, int32_t pid, int32_t tid, int64_t start_ns,
                 int64_t end_ns) {
     struct output *output = &writer->output;
-    start_ns = max_i64(start_ns, writer->profile->base.monotonic_ns);
     put_field(output, "\",\"pid\":", pid);
     put_field(output, ",\"tid\":", tid);
     put_start(writer, start_ns);
     put_text(output, ",\"dur\":");
-    put_time(output, end_ns - start_ns);
+    put_time(output, since_base(writer, end_ns) - since_base(writer, start_ns));
     put_text(output, ",\"args\":{");
 }
 

@@ -117,13 +117,23 @@ static void link_trace(const struct lists *lists, int32_t rank) {
     }
 }
 
+/* Hosts that booted months apart have an offset that a double would round. */
+static void add_clock(cJSON *object, const struct clock_map *clock) {
+    char offset[24];
+    snprintf(offset, sizeof offset, "%" PRId64, clock->first.offset_ns);
+    cJSON_AddRawToObject(object, "clock_offset_ns", offset);
+    cJSON_AddNumberToObject(object, "clock_drift_ns",
+                            clock->last.offset_ns - clock->first.offset_ns);
+    cJSON_AddNumberToObject(object, "clock_error_ns",
+                            max_i64(clock->first.error_ns, clock->last.error_ns));
+}
+
 static cJSON *make_rank(const struct lists *lists, const struct harvest_part *part) {
     int32_t rank = part->source.rank;
     cJSON *object = cJSON_CreateObject();
     cJSON_AddNumberToObject(object, "rank", rank);
     cJSON_AddStringToObject(object, "host", part->source.description.host);
-    cJSON_AddNumberToObject(object, "clock_offset_ns", 0); /* one host, one clock */
-    cJSON_AddNumberToObject(object, "clock_error_ns", 0);
+    add_clock(object, &part->report.clock);
     add_trace(lists, object, part);
     cJSON_AddItemToObject(object, "open_span", make_open_span(&part->report.open_span));
     cJSON_AddItemToObject(object, "nsight", make_nsight(lists, rank));

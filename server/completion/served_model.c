@@ -5,7 +5,9 @@
 #include "engine/base/random.h"
 #include "server/hub/hub.h"
 
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 bool served_model_find(struct served_model *model, const struct model_options *options,
                        struct error *error) {
@@ -152,10 +154,32 @@ static bool apply_flags(struct served_model *model, struct error *error) {
     return ok || FAIL(error, "--override-generation-config: %s", refusal.error.message);
 }
 
+static bool make_absolute(char absolute[PATH_MAX], const char *path, struct error *error) {
+    char current[PATH_MAX] = "";
+    bool is_relative = path[0] != '/' && path[0] != '~' && getcwd(current, sizeof current);
+    return path_format(absolute, error, "%s%s%s", current, is_relative ? "/" : "", path);
+}
+
+/* The other hosts look in the same folder, or fetch the commit that this one resolved. */
+static bool write_brief(const struct served_model *model, struct host_brief *brief,
+                        struct error *error) {
+    const struct model_options *options = model->options;
+    if (strcmp(options->model, model->directory) == 0) {
+        return make_absolute(brief->model, options->model, error);
+    }
+    snprintf(brief->revision, sizeof brief->revision, "%s", strrchr(model->directory, '/') + 1);
+    return path_format(brief->model, error, "%s", options->model) &&
+           (!options->download_directory ||
+            make_absolute(brief->cache_directory, options->download_directory, error));
+}
+
 bool served_model_launch(struct served_model *model, const struct engine_listener *listener,
                          struct error *error) {
     struct engine_options options = model->options->engine;
     options.model_directory = model->directory;
+    if (!write_brief(model, &options.brief, error)) {
+        return false;
+    }
     model->engine = engine_create(&options, &model->config, listener, error);
     return model->engine && (model->options->skip_tokenizer || load_text(model, error)) &&
            load_eos_tokens(model, error) && load_defaults(model, error) &&

@@ -83,7 +83,7 @@ def test_flows_stay_within_their_rank_and_collectives_are_linked(folder, tmp_pat
         assert max(ends) - min(ends) < 0.01 and all("nccl" in kernel["name"] for kernel in around)
 
 
-def test_bases_and_clock_offsets_are_applied(traces, folder, tmp_path):
+def test_bases_are_applied_and_a_stated_clock_offset_is_not_applied_twice(traces, folder, tmp_path):
     def moved(trace, by_us):
         events = [e | {"ts": round(e["ts"] + by_us, 3)} for e in trace["traceEvents"]]
         return trace | {"traceEvents": events, "rankscope": {"role": "rank"}}
@@ -92,7 +92,7 @@ def test_bases_and_clock_offsets_are_applied(traces, folder, tmp_path):
         "baseTimeNanoseconds": traces[1]["baseTimeNanoseconds"] + 500_000
     }
     profile = tmp_path / "profile"
-    save(profile / "ranks", [traces[0], later_base, moved(traces[2], 7000)])
+    save(profile / "ranks", [traces[0], later_base, moved(traces[2], 0)])
     manifest = {"ranks": [{"rank": 2, "clock_offset_ns": -7_000_000}]}
     (profile / "manifest.json").write_text(json.dumps(manifest))
     assert merge(profile, tmp_path / "a.json") == merge(folder, tmp_path / "b.json")

@@ -78,7 +78,8 @@ bool cpu_allocate_kv(struct backend *backend, int64_t budget_bytes, int32_t *blo
     struct cpu *cpu = cpu_of(backend);
     int64_t block_bytes = block_pairs(cpu) * sizeof(bf16_pair);
     if (budget_bytes == 0) {
-        budget_bytes = min_i64(DEFAULT_KV_BYTES, host_memory_bytes() / 4) / cpu->options.rank_count;
+        budget_bytes =
+            min_i64(DEFAULT_KV_BYTES, host_memory_bytes() / 4) / backend_local_count(&cpu->options);
     }
     if (*block_count == 0) {
         int64_t most = MAX_KV_TOKENS / cpu->options.limits.block_size;

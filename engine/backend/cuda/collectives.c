@@ -38,7 +38,7 @@ static bool follow(const struct cuda *cuda, ncclResult_t result, const char *fun
 
 #define NCCL_CALL(cuda, error, function, ...) follow(cuda, function(__VA_ARGS__), #function, error)
 
-/* Rank 0 makes the id, and the ranks' shared memory carries it to the rest. */
+/* Rank 0 makes the id, and the ranks' shared memory, or its mirror, carries it to the rest. */
 static bool agree_on_id(const struct cuda *cuda, ncclUniqueId *id, struct error *error) {
     const struct backend_options *options = &cuda->options;
     union carrier {
@@ -63,12 +63,14 @@ static bool agree_on_id(const struct cuda *cuda, ncclUniqueId *id, struct error 
 }
 
 /* NCCL refuses two ranks on one GPU of one host, so each claims a host of its own. */
-static void pose_as_own_host(int32_t rank) {
+static void pose_as_own_host(const struct backend_options *options) {
     char host[32];
-    snprintf(host, sizeof host, "rankscope-%d", rank);
+    snprintf(host, sizeof host, "rankscope-%d", options->rank);
     setenv("NCCL_HOSTID", host, true);
-    setenv("NCCL_SOCKET_IFNAME", "lo", true);
-    setenv("NCCL_IB_DISABLE", "1", true);
+    if (options->remote_rank_count == 0) {
+        setenv("NCCL_SOCKET_IFNAME", "lo", true);
+        setenv("NCCL_IB_DISABLE", "1", true);
+    }
 }
 
 bool collectives_create(struct cuda *cuda, struct error *error) {
@@ -77,7 +79,7 @@ bool collectives_create(struct cuda *cuda, struct error *error) {
         return true;
     }
     if (options->share_gpus) {
-        pose_as_own_host(options->rank);
+        pose_as_own_host(options);
     }
     ncclUniqueId id;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;

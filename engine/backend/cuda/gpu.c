@@ -110,15 +110,16 @@ bool gpu_open(struct cuda *cuda, struct error *error) {
     if (!gpu_count(&count, error)) {
         return false;
     }
-    if (count < options->rank_count && !options->share_gpus) {
+    int32_t needed = backend_local_count(options);
+    if (count < needed && !options->share_gpus) {
         return FAIL(error,
                     "--tensor-parallel-size %d needs %d GPUs, and %d %s visible; lower it, or "
                     "check CUDA_VISIBLE_DEVICES",
-                    options->rank_count, options->rank_count, count, count == 1 ? "is" : "are");
+                    options->rank_count, needed, count, count == 1 ? "is" : "are");
     }
-    cuda->device = options->rank % count;
-    cuda->options.share_gpus = count < options->rank_count;
-    cuda->options.memory_share /= (double)divide_up(options->rank_count, count);
+    cuda->device = backend_local_rank(options) % count;
+    cuda->options.share_gpus = count < needed;
+    cuda->options.memory_share /= (double)divide_up(needed, count);
     if (!CUDA_CALL(error, cudaGetDeviceProperties, &cuda->properties, cuda->device) ||
         !gpu_check(&cuda->properties, error) || !CUDA_CALL(error, cudaSetDevice, cuda->device)) {
         return FAIL_CONTEXT(error, "GPU %d", cuda->device);

@@ -244,7 +244,6 @@ static void read_own_header(struct trace *trace, struct slice header) {
     trace->is_ours = true;
     trace->is_front = SLICE_IS(slice_member(header, "role"), "front");
     trace->is_coarse = SLICE_IS(detail, "layer") || SLICE_IS(detail, "step");
-    trace->clock_offset_ns = slice_integer(slice_member(header, "clock_offset_ns"), 0);
     trace->world_size = small_integer(slice_member(header, "world_size"), trace->world_size);
     trace->limits = (struct server_limits){
         .max_num_seqs = token_count(slice_member(header, "max_num_seqs")),

@@ -149,7 +149,6 @@ static void read_manifest(struct trace_set *set) {
     }
     cJSON_ArrayForEach (item, json_get(set->manifest, "ranks")) {
         int64_t rank;
-        int64_t offset_ns;
         if (!json_to_int64(json_get(item, "rank"), &rank)) {
             continue;
         }
@@ -160,12 +159,6 @@ static void read_manifest(struct trace_set *set) {
         }
         if (place) {
             set_warn(set, "rank %lld was in %s when the profile ended", (long long)rank, place);
-        }
-        ARRAY_FOR (trace, set->traces) {
-            if (trace->rank == rank &&
-                json_to_int64(json_get(item, "clock_offset_ns"), &offset_ns)) {
-                trace->clock_offset_ns = offset_ns;
-            }
         }
     }
 }
@@ -198,21 +191,17 @@ static void shift_trace(struct trace *trace, int64_t shift_ns) {
 }
 
 /* PyTorch writes the base after the events, so a file that is cut off borrows a peer's. */
-static bool apply_bases(struct trace_set *set, struct error *error) {
+static void apply_bases(struct trace_set *set) {
     int64_t peer_base_ns = 0;
     ARRAY_FOR (trace, set->traces) {
         peer_base_ns = max_i64(peer_base_ns, trace->base_ns);
     }
     ARRAY_FOR (trace, set->traces) {
-        if (trace->clock_offset_ns > INT64_MAX / 8 || trace->clock_offset_ns < -INT64_MAX / 8) {
-            return FAIL(error, "the clock offset of %s is decades", trace->path);
-        }
         int64_t base_ns = trace->base_ns != NONE ? trace->base_ns
                           : trace->is_cut        ? peer_base_ns
                                                  : 0;
-        shift_trace(trace, base_ns + trace->clock_offset_ns);
+        shift_trace(trace, base_ns);
     }
-    return true;
 }
 
 static bool start_at_zero(struct trace_set *set, struct error *error) {
@@ -276,7 +265,8 @@ bool trace_set_load(struct trace_set *set, const char *const *paths, int32_t pat
     order_ranks(set);
     warn_of_missing_ranks(set);
     read_manifest(set);
-    if (!apply_bases(set, error) || !start_at_zero(set, error)) {
+    apply_bases(set);
+    if (!start_at_zero(set, error)) {
         return false;
     }
     correct_skews(set);

@@ -120,9 +120,8 @@ struct trace {
     struct server_limits limits;               /* of our front; else 0 */
     int64_t clock_samples, throttled_samples;  /* of a GPU's clock; those that found it held down */
     int64_t event_count, dropped_count;
-    int64_t base_ns;         /* or NONE */
-    int64_t clock_offset_ns; /* to add to its times */
-    int64_t shift_ns;        /* from a `ts` in the file to the set's clock */
+    int64_t base_ns;     /* or NONE */
+    int64_t shift_ns;    /* from a `ts` in the file to the set's clock */
     int64_t first_ts_ns; /* the least `ts` in the file, or INT64_MAX; of any event but metadata */
     struct interval extent; /* of the spans below */
 
