@@ -122,7 +122,7 @@ struct profiler *profiler_create(const struct profiler_options *options, struct 
         .listener = *listener,
         .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
         .timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
-        .jobs.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+        .jobs = {eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .ring = engine_trace(engine)},
         .requests = {engine_trace(engine), .on_token = flight_on_token, .context = profiler},
         .recording.lock = PTHREAD_MUTEX_INITIALIZER,
     };
@@ -276,8 +276,7 @@ struct harvest *profiler_plan_harvest(struct profiler *profiler, const struct pr
     harvest->options = profiler->options;
     harvest->profile = *profile;
     harvest->generation = status.generation;
-    harvest->front_ring = profiler->requests.ring;
-    harvest->front_end = trace_position(harvest->front_ring);
+    harvest->front_end = trace_position(profiler->requests.ring);
     harvest->rings_returned = &profiler->rings_returned;
     harvest->rank_count = status.rank_count;
     for (int32_t rank = 0; rank < status.rank_count; rank++) {

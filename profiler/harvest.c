@@ -69,7 +69,8 @@ static uint64_t rewind_rank(struct profile *profile, const struct trace_ring *ri
 static void rewind_rings(struct harvest *harvest, uint64_t *starts) {
     struct profile *profile = &harvest->profile;
     if (harvest->parts[harvest->rank_count].ring) {
-        starts[harvest->rank_count] = rewind_front(harvest, harvest->front_ring);
+        starts[harvest->rank_count] =
+            rewind_front(harvest, harvest->parts[harvest->rank_count].ring);
     }
     bool has_steps = false;
     for (int32_t rank = 0; rank < harvest->rank_count; rank++) {
@@ -130,7 +131,7 @@ static void write_traces(struct harvest *harvest) {
     counter_add(harvest->rings_returned, 1);
     for (int32_t index = 0; index <= front; index++) {
         if (captures[index]) {
-            capture_write(captures[index], profile->last_step, harvest->front_ring);
+            capture_write(captures[index], profile->last_step);
             parts[index].report = *capture_report(captures[index]);
             capture_close(captures[index]);
         }

@@ -27,8 +27,7 @@ struct harvest {
     int32_t generation;    /* of the ranks */
     int32_t nsight_report; /* its count in this generation, or 0 */
     bool is_stuck;         /* the steps in flight are wanted too, with their open spans */
-    const struct trace_ring *front_ring;
-    uint64_t front_end; /* a position in the front's ring */
+    uint64_t front_end;    /* a position in the front's ring */
     struct buffer open_requests;
     struct counter *rings_returned; /* is advanced once the ranks' rings are no longer needed */
 

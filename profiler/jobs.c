@@ -1,5 +1,7 @@
 #include "profiler/jobs.h"
 
+#include "profiler/pace.h"
+
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -16,17 +18,19 @@ void thread_go_to_background(const char *name) {
 static void run(struct job *job) {
     job->run(job);
     atomic_store(&job->done, true);
-    eventfd_write(job->wake_fd, 1);
+    eventfd_write(job->jobs->wake_fd, 1);
 }
 
-static void *job_main(void *job) {
+static void *job_main(void *argument) {
+    struct job *job = argument;
     thread_go_to_background("profiler");
+    pace_follow(job->jobs->ring);
     run(job);
     return NULL;
 }
 
 void jobs_start(struct jobs *jobs, struct job *job) {
-    job->wake_fd = jobs->wake_fd;
+    job->jobs = jobs;
     LIST_INSERT_HEAD(&jobs->running, job, link);
     job->has_thread = pthread_create(&job->thread, NULL, job_main, job) == 0;
     if (!job->has_thread) {

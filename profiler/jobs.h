@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/base/error.h"
+#include "engine/trace/trace.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -12,16 +13,17 @@
 struct job {
     void (*run)(struct job *job);    /* on the job's thread */
     void (*finish)(struct job *job); /* then on the engine's; frees the job */
-    int wake_fd;
+    const struct jobs *jobs;
     bool has_thread;
     pthread_t thread;
     atomic_bool done;
     LIST_ENTRY(job) link;
 };
 
-/* Zeroed, but for `wake_fd`. */
+/* Zeroed, but for the first two. */
 struct jobs {
-    int wake_fd; /* an eventfd, written when a job has run */
+    int wake_fd;                   /* an eventfd, written when a job has run */
+    const struct trace_ring *ring; /* the front's, which paces them */
     LIST_HEAD(, job) running;
 };
 

@@ -2,7 +2,6 @@
 
 #include "engine/base/file.h"
 #include "profiler/capture/device_session.h"
-#include "profiler/capture/pace.h"
 #include "profiler/capture/quota.h"
 #include "profiler/format/writer.h"
 
@@ -11,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    BATCH_EVENTS = 512
+    BATCH_EVENTS = 2048
 };
 
 struct capture {
@@ -235,9 +234,8 @@ static void write_event(const struct capture *capture, const struct trace_event 
     }
 }
 
-static bool convert(struct capture *capture, struct trace_writer *writer, struct pace pace) {
+static bool convert(struct capture *capture, struct trace_writer *writer) {
     for (off_t at = 0;; at += sizeof capture->batch) {
-        pace_rest(&pace);
         ssize_t bytes = pread(capture->spool_fd, capture->batch, sizeof capture->batch, at);
         if (bytes <= 0) {
             return bytes == 0 || FAIL_ERRNO(&capture->report.error, "cannot read the spool");
@@ -251,7 +249,7 @@ static bool convert(struct capture *capture, struct trace_writer *writer, struct
     }
 }
 
-void capture_write(struct capture *capture, int64_t last_step, const struct trace_ring *pulse) {
+void capture_write(struct capture *capture, int64_t last_step) {
     struct trace_report *report = &capture->report;
     end_fold(capture);
     flush_kept(capture);
@@ -262,7 +260,7 @@ void capture_write(struct capture *capture, int64_t last_step, const struct trac
     device_session_collect(capture->source.device, report);
     struct trace_writer *writer =
         trace_writer_open(&capture->profile, &capture->source, &capture->notes, &report->error);
-    report->failed = !writer || !convert(capture, writer, pace_begin(pulse));
+    report->failed = !writer || !convert(capture, writer);
     if (writer) {
         trace_writer_close(writer, report);
     }

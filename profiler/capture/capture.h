@@ -28,8 +28,7 @@ void capture_add_buffer(struct capture *capture, const struct buffer *events);
 /* Takes the spans that a dead or stuck rank has open, once its ring is drained. */
 void capture_add_open_spans(struct capture *capture);
 
-/* Writes the steps up to `last_step`. It no longer needs its own ring, but holds back while
- * `pulse`, which may be the same, shows that steps are running. */
-void capture_write(struct capture *capture, int64_t last_step, const struct trace_ring *pulse);
+/* Writes the steps up to `last_step`. It no longer needs the ring. */
+void capture_write(struct capture *capture, int64_t last_step);
 
 const struct trace_report *capture_report(const struct capture *capture);

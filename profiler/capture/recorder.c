@@ -3,6 +3,7 @@
 #include "engine/base/counter.h"
 #include "profiler/capture/capture.h"
 #include "profiler/jobs.h"
+#include "profiler/pace.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -68,7 +69,8 @@ static void *recorder_main(void *argument) {
     if (recorder->stopped) {
         capture_drain(capture, recorder->end_position);
         capture_add_buffer(capture, &recorder->tail);
-        capture_write(capture, recorder->last_step, recorder->ring);
+        pace_follow(recorder->ring);
+        capture_write(capture, recorder->last_step);
         tell(recorder, RECORDER_WRITTEN, capture);
     }
     capture_close(capture);

@@ -1,6 +1,7 @@
 #include "profiler/format/reader.h"
 
 #include "engine/base/utf8.h"
+#include "profiler/pace.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -123,6 +124,7 @@ static bool take_event(struct reader *reader, const char **cursor) {
         return false;
     }
     reader->visitor->event(reader->visitor->context, &reader->event);
+    pace_event();
     return true;
 }
 

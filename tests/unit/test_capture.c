@@ -59,7 +59,7 @@ static const struct trace_report *write_trace(struct rig *rig) {
     struct trace_source source = {.rank_count = 1, .description.device = "cpu"};
     rig->capture = capture_open(&rig->profile, &source, &rig->ring, 0);
     capture_drain(rig->capture, trace_position(&rig->ring));
-    capture_write(rig->capture, INT64_MAX, &rig->ring);
+    capture_write(rig->capture, INT64_MAX);
     char path[PATH_MAX];
     struct error error;
     profile_path(path, rig->profile.directory, profile_trace_name(&rig->profile, 0).text);
