@@ -3,6 +3,7 @@
 import gzip
 import json
 import subprocess
+import time
 
 import pytest
 from selenium.webdriver import Keys
@@ -49,9 +50,13 @@ def test_start_load_stop_and_read_the_report(browser, server):
     assert browser.find(".served").text.startswith(f"{MODEL_NAME} · 2 ranks")
     browser.press("Start")
     browser.wait_for_text(".state", "recording")
-    send_load(server, "my-request")
     output_rate = "[aria-label='Tokens a second'] .figures div:first-child strong"
-    browser.until(lambda: browser.texts(output_rate)[0] not in ["0", "–"])
+    sent = []
+    while len(sent) < 3 or browser.texts(output_rate)[0] in ["0", "–"]:
+        assert len(sent) < 50, "the plot never showed the load"
+        sent.append(f"request-{len(sent)}")
+        send_load(server, sent[-1])
+        time.sleep(0.5)
     browser.press("Stop")
 
     folder = server.profile_dir / open_profile_id(browser)
@@ -61,8 +66,10 @@ def test_start_load_stop_and_read_the_report(browser, server):
     assert browser.texts(".summary") == [analysis["summary"]]
     assert len(browser.all(".finding")) == len(analysis["findings"])
     assert [row[0] for row in browser.rows("Time by rank")] == ["0", "1"]
-    assert [row[1] for row in browser.rows("Slowest requests")] == ["5 → 20"] * 3
-    assert all("my-request" in row[0] for row in browser.rows("Slowest requests"))
+    shown = {request["id"] for request in analysis["requests"]["slowest"][:12]}
+    waterfall = [row[:2] for row in browser.rows("Slowest requests")]
+    assert waterfall == [[name, "5 → 20"] for name in sent if name in shown]
+    assert len(waterfall) == min(len(sent), 12)
     assert browser.rows("Operations")[0][0] == analysis["operations"][0]["name"]
     assert len(browser.all(".roofline circle")) >= 5
     assert browser.find("aside [aria-current]").get_attribute("href").endswith(folder.name)
