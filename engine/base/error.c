@@ -20,7 +20,7 @@ static void make_printable(char *text) {
     }
 }
 
-/* Goes through a copy, so that `cause` and the arguments may point into the old message. */
+/* Goes through a copy, so that the arguments may point into the old message. */
 static void compose(struct error *error, const char *cause, const char *format, va_list arguments) {
     struct error composed;
     vsnprintf(composed.message, sizeof composed.message, format, arguments);
@@ -49,8 +49,9 @@ void error_set_errno(struct error *error, const char *format, ...) {
 }
 
 void error_add_context(struct error *error, const char *format, ...) {
+    struct error cause = *error;
     va_list arguments;
     va_start(arguments, format);
-    compose(error, error->message, format, arguments);
+    compose(error, cause.message, format, arguments);
     va_end(arguments);
 }

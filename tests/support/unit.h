@@ -13,12 +13,8 @@
 
 /* Fails the test with a message. Unlike cmocka's own, it is known not to return. */
 #define REQUIRE(condition, ...)                                                                    \
-    do {                                                                                           \
-        if (!(condition)) {                                                                        \
-            fail_msg(__VA_ARGS__);                                                                 \
-            abort();                                                                               \
-        }                                                                                          \
-    } while (0)
+    ((condition) ? (void)0                                                                         \
+                 : (print_error("ERROR: " __VA_ARGS__), print_error("\n"), fail(), abort()))
 
 struct dice {
     uint64_t seed;

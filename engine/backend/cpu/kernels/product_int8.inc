@@ -85,7 +85,8 @@ static void int8_unpack_weights(const void *block, int32_t column, float *values
     int32_t vector = column / LANES;
     float scale = load_half(weights->scales[vector / 2], vector % 2)[column % LANES];
     for (int index = 0; index < BLOCK_INPUTS; index++) {
-        values[index] = scale * (weights->quads[index / 4][column][index % 4] - WEIGHT_ZERO);
+        int level = weights->quads[index / 4][column][index % 4] - WEIGHT_ZERO;
+        values[index] = scale * level;
     }
 }
 
