@@ -40,6 +40,19 @@ static void fail_spool(struct capture *capture) {
     capture->report.failed = true;
 }
 
+/* A snapshot may ask for more time than the ring holds. */
+static struct clock_sample find_first_clock(const struct profile *profile,
+                                            const struct trace_ring *ring, uint64_t position) {
+    struct clock_sample sample = clock_log_find(&ring->clock, profile->since_ns);
+    struct trace_reader reader = {ring, .position = position};
+    struct trace_event first;
+    if (profile->trigger == TRIGGER_REQUEST ||
+        trace_read(&reader, trace_position(ring), &first, 1) == 0) {
+        return sample;
+    }
+    return clock_log_find(&ring->clock, first.start_ns + sample.offset_ns);
+}
+
 struct capture *capture_open(const struct profile *profile, const struct trace_source *source,
                              const struct trace_ring *ring, uint64_t position) {
     struct capture *capture = calloc(1, sizeof *capture);
@@ -50,7 +63,7 @@ struct capture *capture_open(const struct profile *profile, const struct trace_s
     capture->source = *source;
     capture->reader = (struct trace_reader){.ring = ring, .position = position};
     capture->report.last_step = profile->last_step;
-    capture->source.clock.first = clock_log_find(&ring->clock, profile->since_ns);
+    capture->source.clock.first = find_first_clock(profile, ring, position);
     capture->json_bytes = TRACE_HEADER_MAX_BYTES;
     capture->whole_step = profile->first_step - 1;
     char path[PATH_MAX];

@@ -28,7 +28,7 @@ class MockHub:
     """Serves MODEL. As the real hub does, it sends large files to the CDN with a 302 and small ones
     to another path with a 307; with `mirror` set, it answers 200 and gives no error codes."""
 
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
         self.commits = {}
         self.refs = {}
         self.mirror = False
@@ -37,8 +37,8 @@ class MockHub:
         self.faults = defaultdict(list)  # by file: each takes over one GET, as fault(handler, body)
         self.requests = []
         self.release = threading.Event()  # ends a stall
-        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
-        self.url, self.cdn_url = (f"http://127.0.0.1:{s.server_port}" for s in self._servers)
+        self._servers = [ThreadingHTTPServer((host, 0), Handler) for _ in range(2)]
+        self.url, self.cdn_url = (f"http://{host}:{s.server_port}" for s in self._servers)
         for server in self._servers:
             server.hub, server.is_cdn = self, server is self._servers[1]
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
