@@ -46,12 +46,13 @@ static void emit(const struct lane *lane, struct buffer *cut, const struct trace
 
 static void emit_phase(const struct lane *lane, struct buffer *cut, int64_t end_ns) {
     uint32_t step = lane->record.last_step;
+    int32_t later_steps = lane->phase == TRACE_DECODE ? step - lane->phase_first_step : 0;
     int32_t gap_us = min_i64(lane->phase_max_gap_ns / NS_PER_US, INT32_MAX);
     emit(lane, cut,
          &(struct trace_event){.start_ns = lane->phase_start_ns,
                                .end_ns = end_ns,
                                .values = {trace_pair(lane->number, lane->phase_tokens),
-                                          trace_pair(step - lane->phase_first_step, gap_us)},
+                                          trace_pair(later_steps, gap_us)},
                                .step = step,
                                .kind = lane->phase});
 }
