@@ -184,3 +184,17 @@ def test_mangled_traces_never_crash_a_command(tmp_path):
             assert rankscope(*words, folder, status=None).returncode in (0, 1, 2)
     assert not findings(analyze(folder), "lost_events")
     assert json.loads((tmp_path / "m.json").read_text())["traceEvents"]
+
+
+def test_the_manifest_says_which_rank_failed_and_where(tmp_path):
+    save(tmp_path / "ranks", Simulation(steps=1).run())
+    ranks = [
+        {"rank": 0, "error": "the disk is full"},
+        {"rank": 1, "error": "rank 1 (pid 7) was killed", "open_span": {"name": "attention"}},
+    ]
+    (tmp_path / "manifest.json").write_text(json.dumps({"ranks": ranks}))
+    assert analyze(tmp_path)["warnings"] == [
+        "rank 0: the disk is full",
+        "rank 1 (pid 7) was killed",
+        "rank 1 was in attention when the profile ended",
+    ]

@@ -154,7 +154,9 @@ static void read_manifest(struct trace_set *set) {
         }
         const char *failure = json_get_string(item, "error");
         const char *place = json_get_string(json_get(item, "open_span"), "name");
-        if (failure) {
+        if (failure && strncmp(failure, "rank ", strlen("rank ")) == 0) { /* it names the rank */
+            set_warn(set, "%s", failure);
+        } else if (failure) {
             set_warn(set, "rank %lld: %s", (long long)rank, failure);
         }
         if (place) {
