@@ -147,7 +147,8 @@ void generation_destroy(struct generation *generation) {
     struct order *order = is_sound ? generation_free_order(generation) : NULL;
     if (order) {
         generation_post(generation, order, ORDER_EXIT);
-        await(generation, ranks_reaped, EXIT_GRACE_NS);
+        /* A tool may hold its rank on the way out, to save what it has. */
+        await(generation, ranks_reaped, EXIT_GRACE_NS + generation->options.wrapper.exit_ns / 10);
     }
     if (generation->phase != GENERATION_OVER) {
         kill_ranks(generation);
