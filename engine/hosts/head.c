@@ -126,6 +126,7 @@ static void hear_front(struct head *head) {
     ssize_t bytes = recv(head->front_fd, &byte, 1, MSG_DONTWAIT);
     if (bytes >= 0) {
         head->is_ending = bytes == 0;
+        mirror_send_orders(&head->relay->mirror); /* the order to exit comes before the end */
         tell_outposts(head, (struct record){.kind = head->is_ending ? RECORD_END : RECORD_CALL});
     }
 }

@@ -12,6 +12,7 @@
 
 static const int64_t PING_PERIOD_NS = 500 * NS_PER_MS;
 static const int64_t RINGS_PERIOD_NS = 10 * NS_PER_MS;
+static const int64_t EXIT_GRACE_NS = 2 * NS_PER_S;
 
 enum outpost_phase {
     PHASE_WAITING, /* for the setup, and for both hosts' surveys */
@@ -38,7 +39,8 @@ struct outpost {
     int64_t rings_sent_ns;
 
     struct rank_wrapper wrapper;
-    int64_t ending_ns;
+    bool ranks_will_exit; /* they have the order, and a tool may have data to flush */
+    int64_t kill_ns;
     int32_t process_count;
     struct rank_process processes[MAX_RANKS];
     bool is_mourned[MAX_RANKS];
@@ -66,9 +68,8 @@ static void for_each_process(struct outpost *outpost, void (*act)(struct rank_pr
 
 static void end(struct outpost *outpost) {
     if (outpost->phase < PHASE_ENDING) {
-        for_each_process(outpost, process_kill_rank);
         outpost->phase = PHASE_ENDING;
-        outpost->ending_ns = clock_now_ns();
+        outpost->kill_ns = clock_now_ns() + (outpost->ranks_will_exit ? EXIT_GRACE_NS : 0);
     }
 }
 
@@ -151,6 +152,7 @@ static void release_orders(struct outpost *outpost) {
 static void take_order(struct outpost *outpost) {
     struct relay *relay = outpost->relay;
     struct order *order = link_order(&relay->link, relay->mirror.orders_copied++);
+    outpost->ranks_will_exit = order->kind == ORDER_EXIT;
     if (order->kind == ORDER_COMMAND) {
         relay->hooks->localize(&relay->setup->brief, outpost->outbox, order->body);
         outpost->holds_orders = true;
@@ -237,7 +239,11 @@ static void watch_rank(struct outpost *outpost, int32_t index) {
 }
 
 static void watch_ending(struct outpost *outpost) {
-    if (clock_now_ns() - outpost->ending_ns >= outpost->wrapper.exit_ns) {
+    int64_t overdue_ns = clock_now_ns() - outpost->kill_ns;
+    if (overdue_ns >= 0) {
+        for_each_process(outpost, process_kill_rank);
+    }
+    if (overdue_ns >= outpost->wrapper.exit_ns) {
         for_each_process(outpost, process_kill_group);
     }
     if (process_reap_all(outpost->processes, outpost->process_count)) {

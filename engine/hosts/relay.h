@@ -6,7 +6,7 @@
 
 #include "engine/engine.h"
 
-/* What a relay needs from the layers above. Only the first is also used on the front's host. */
+/* What a relay needs from the layers above. The functions run only on the other hosts. */
 struct relay_hooks {
     const char *version;
     /* Gives the folder of this host's copy of the model. It has a thread of its own. */

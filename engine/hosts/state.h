@@ -1,4 +1,4 @@
-/* What the two kinds of relay share. */
+/* What the two kinds of relay share: the head, beside the front, and each other host's outpost. */
 #pragma once
 
 #include "engine/hosts/courier.h"

@@ -14,10 +14,13 @@ import pytest
 from support.hosts import (
     CLOCK_LEAD_S,
     FAR,
+    MPI_MODULE,
     NEAR,
     TwoHosts,
     may_make_namespaces,
+    parent_of,
     run,
+    stat_of,
     worst_overlap_us,
 )
 from support.mock_hub import MODEL, MockHub
@@ -66,7 +69,7 @@ def refusal(hosts, model, *flags, binary=BINARY) -> str:
 
 
 def cpu_seconds(pids) -> float:
-    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split() for pid in pids]
+    fields = map(stat_of, pids)
     return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
 
@@ -147,14 +150,23 @@ def test_a_killed_front_leaves_nothing_behind(hosts, tiny_model):
         server.process.wait()
 
 
-def test_a_killed_relay_is_survived(hosts, tiny_model):
+def test_a_relay_that_is_ended_is_survived(hosts, tiny_model):
     with serve(hosts, tiny_model()) as server:
         pids = rank_pids(server)
-        relay = int(Path(f"/proc/{pids[1]}/stat").read_text().rpartition(") ")[2].split()[1])
-        os.kill(relay, signal.SIGTERM)
+        os.kill(parent_of(pids[1]), signal.SIGTERM)
         generate(server, 3)
         wait_until(lambda: not any(map(is_alive, pids)), "the old ranks end")
         generate(server, 3)
+
+
+def test_a_hung_rank_is_named_with_where_it_stood(hosts, tiny_model):
+    with serve(hosts, tiny_model(), "--step-timeout", 3) as server:
+        generate(server, 2)
+        with frozen(rank_pids(server)[1]):
+            generate(server, 2)
+        (profile,) = wait_until(lambda: listed(server, "rank_failure"), "it is recorded")
+        assert "rank 1 does not answer" in profile.manifest["reason"]
+        assert profile.manifest["ranks"][0]["open_span"]["name"] == "all_reduce"
 
 
 def test_an_unreachable_host_is_given_up_at_its_deadline(hosts, tiny_model):
@@ -183,7 +195,7 @@ def test_a_host_with_another_version_is_refused(hosts, tiny_model):
     version = run(BINARY, "--version").split()[1].encode()
     other = b"9" + version[1:]
     for folder in hosts.private, hosts.on_far(hosts.private):
-        shutil.copy(BINARY.parent / "rankscope-mpi.so", folder)
+        shutil.copy(MPI_MODULE, folder)
         program = Path(shutil.copy(BINARY, folder))
     program.write_bytes(program.read_bytes().replace(version + b"\0", other + b"\0"))
     log = refusal(hosts, tiny_model(), binary=hosts.private / "rankscope")
@@ -215,6 +227,11 @@ def test_a_manifest_names_the_rank_whose_file_is_missing(hosts, tiny_model):
         reply = server.post("/stop_profile")
         near, far = reply.json()["profile"]["ranks"]
         assert reply.status == 500 and near["file"] and not far["file"] and far["error"]
+
+        name = succeed(server, "/start_profile")["id"]
+        (hosts.private / "profiles" / name / "ranks").rmdir()
+        far = server.post("/stop_profile").json()["profile"]["ranks"][1]
+        assert not far["file"] and "did not arrive from far" in far["error"]
         assert len(record(server).steps) == 3 and status(server)["state"] == "idle"
 
 

@@ -6,19 +6,14 @@ import signal
 import subprocess
 
 import pytest
-from support.hosts import worst_overlap_us
+from support.hosts import LOOPBACK, MPI_MODULE, needs_mpi, parent_of, worst_overlap_us
 from support.processes import SMALL, creep, frozen, is_alive, rank_pids, wait_until
 from support.profiles import Profile, generate, listed, record, succeed
 from support.server import BINARY, SANITIZED_BINARY, Server
 from support.streams import Stream
 
-LOOPBACK = "--mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
 GREEDY = {"prompt": " the one" * 150, "max_tokens": 60, "ignore_eos": True, "temperature": 0}
 SAMPLED = GREEDY | {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "logprobs": 2, "n": 2}
-
-needs_mpi = pytest.mark.skipif(
-    not (BINARY.parent / "rankscope-mpi.so").exists(), reason="the MPI module is not built"
-)
 
 
 @pytest.fixture(scope="module")
@@ -30,18 +25,13 @@ def cluster(tiny_model, tmp_path_factory):
         "127.0.0.1\r\n127.0.0.1\r\n" + os.uname().nodename + "\tslots=8 max_slots=16"
     )
     shutil.copy(SANITIZED_BINARY, folder)
-    shutil.copy(BINARY.parent / "rankscope-mpi.so", folder)
+    shutil.copy(MPI_MODULE, folder)
     flags = ["-tp", 4, "--hostfile", folder / "hosts", "--mpirun-args", LOOPBACK]
     flags += ["--heartbeat-timeout", 60]
     with Server(tiny_model("llama3"), *SMALL, *flags, binary=folder / "rankscope") as server:
         yield server
         pids = rank_pids(server)
     assert not any(map(is_alive, pids))
-
-
-def parent_of(pid: int) -> int:
-    with open(f"/proc/{pid}/stat") as stat:
-        return int(stat.read().rpartition(") ")[2].split()[1])
 
 
 @needs_mpi

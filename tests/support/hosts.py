@@ -10,20 +10,35 @@ import uuid
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 from support.daemon import daemon
 from support.profiles import end_of
+from support.server import BINARY
 
 NEAR, FAR = "192.0.2.1", "192.0.2.2"  # of a range that is kept for examples
 CLOCK_LEAD_S = 1000
 CLONE_NEWNET = 0x40000000
+LOOPBACK = "--mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+MPI_MODULE = BINARY.parent / "rankscope-mpi.so"
+needs_mpi = pytest.mark.skipif(not MPI_MODULE.exists(), reason="the MPI module is not built")
 
 
 def run(*command) -> str:
     return subprocess.check_output([str(word) for word in command], text=True)
 
 
+def stat_of(pid: int) -> list[str]:
+    """The fields after its name."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+
+
+def parent_of(pid: int) -> int:
+    return int(stat_of(pid)[1])
+
+
 def may_make_namespaces() -> bool:
-    command = ["unshare", "--net", "--mount", "--uts", "--time", "--fork", "true"]
+    command = ["unshare", "--net", "--mount", "--uts", "--time", "--fork"]
+    command += ["ip", "link", "add", "type", "veth"]
     return os.geteuid() == 0 and subprocess.run(command, capture_output=True).returncode == 0
 
 
