@@ -257,8 +257,8 @@ static void watch_ending(struct outpost *outpost) {
 static void do_chores(struct outpost *outpost) {
     struct relay *relay = outpost->relay;
     struct error error;
-    if (outpost->phase == PHASE_WAITING && outpost->knows_weights && relay->survey.is_done &&
-        !launch(outpost, &error)) {
+    if (outpost->phase == PHASE_WAITING && relay->setup && outpost->knows_weights &&
+        relay->survey.is_done && !launch(outpost, &error)) {
         fail(outpost, &error);
     }
     for (int32_t index = 0; outpost->phase == PHASE_RUNNING && index < outpost->process_count;
