@@ -16,7 +16,7 @@ from support.processes import SMALL, frozen, rank_pids
 from support.server import BINARY, Server
 from support.streams import connect
 
-MOST_GROWTH = 32  # midway between 10, which cache misses can double, and the 100 of a square
+MOST_GROWTH = 25  # cache misses can double the 10; a square would be 100
 
 
 @pytest.fixture(scope="module")
