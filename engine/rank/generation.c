@@ -176,18 +176,6 @@ static void begin_inquiry(struct generation *generation) {
     }
 }
 
-/* Whether the rank can add nothing more. One that has hung up has yet to say how it ended. */
-static bool has_testified(struct rank_process *process, struct testimony *testimony) {
-    if (testimony->kind != TESTIMONY_FAILED && process->state != PROCESS_CONNECTED &&
-        process_reap(process)) {
-        testimony->kind = TESTIMONY_DIED;
-        process_describe_end(process, &testimony->cause);
-        return true;
-    }
-    return process->state == PROCESS_LAUNCHED || testimony->kind == TESTIMONY_FAILED ||
-           testimony->kind == TESTIMONY_POSITION;
-}
-
 static void fail(struct generation *generation, struct engine_failure failure) {
     generation->facts.failure = failure;
     kill_ranks(generation);
@@ -199,10 +187,9 @@ static void fail(struct generation *generation, struct engine_failure failure) {
 static void pursue_inquiry(struct generation *generation) {
     bool complete = true;
     for (int32_t rank = 0; rank < generation->rank_count; rank++) {
-        struct testimony *testimony = &generation->testimonies[rank];
-        complete &= rank < generation->process_count
-                        ? has_testified(&generation->processes[rank], testimony)
-                        : testimony->kind != TESTIMONY_SILENT;
+        bool is_own = rank < generation->process_count;
+        complete &= inquiry_has_heard(is_own ? &generation->processes[rank] : NULL,
+                                      &generation->testimonies[rank]);
     }
     if (complete || generation->waited_ns >= INQUIRY_NS) {
         fail(generation, inquiry_conclude(generation->testimonies, generation->rank_count,

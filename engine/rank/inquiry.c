@@ -1,5 +1,19 @@
 #include "engine/rank/inquiry.h"
 
+bool inquiry_has_heard(struct rank_process *process, struct testimony *testimony) {
+    if (!process) {
+        return testimony->kind != TESTIMONY_SILENT;
+    }
+    if (testimony->kind != TESTIMONY_FAILED && process->state != PROCESS_CONNECTED &&
+        process_reap(process)) {
+        testimony->kind = TESTIMONY_DIED;
+        process_describe_end(process, &testimony->cause);
+        return true;
+    }
+    return process->state == PROCESS_LAUNCHED || testimony->kind == TESTIMONY_FAILED ||
+           testimony->kind == TESTIMONY_POSITION;
+}
+
 static int32_t find(const struct testimony *testimonies, int32_t rank_count,
                     enum testimony_kind kind) {
     for (int32_t rank = 0; rank < rank_count; rank++) {

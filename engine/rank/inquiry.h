@@ -2,7 +2,7 @@
  * the roll before it names any. */
 #pragma once
 
-#include "engine/rank/link.h"
+#include "engine/rank/process.h"
 
 enum testimony_kind {
     TESTIMONY_SILENT,
@@ -16,6 +16,10 @@ struct testimony {
     struct error cause;
     struct rank_position position;
 };
+
+/* Whether the rank can add nothing more. One that has hung up has yet to say how it ended. A rank
+ * on another host has no `process` here. */
+bool inquiry_has_heard(struct rank_process *process, struct testimony *testimony);
 
 /* `overdue` says what the front had waited for in vain, and is used where no rank died or failed.
  */
