@@ -76,6 +76,7 @@ static void begin_step(struct backend *backend, const struct plan *plan) {
         }
     }
     sampler_begin_step(cpu);
+    kv_cache_begin_step(cpu);
     attention_begin_step(cpu);
 }
 
@@ -204,7 +205,8 @@ static bool take_workspace(struct cpu *cpu, struct error *error) {
     int64_t rows = max_i64(cpu->options.limits.max_rows, LOGIT_TILE_ROWS);
     return TAKE_WORKSPACE(cpu, cpu->row_chunks, rows, error) &&
            TAKE_WORKSPACE(cpu, cpu->samples, rows, error) && linear_create(cpu, rows, error) &&
-           attention_create(cpu, error) && sampler_create(cpu, error);
+           kv_cache_create(cpu, error) && attention_create(cpu, error) &&
+           sampler_create(cpu, error);
 }
 
 struct backend *cpu_backend_create_on(const struct kernels *kernels,

@@ -33,13 +33,16 @@ struct cpu {
     const struct product_kernels *product;
     char *packed_input; /* as struct panel_product takes it */
 
-    /* attention.c */
+    /* kv_cache.c */
     bf16_pair *kv;                 /* [blocks][layers][KV heads][tiles of a block][tile] */
     const float *rope_frequencies; /* [head_size / 2], or NULL */
     float *rotations;              /* [max_rows][2][head_size / 2]: cosines, sines */
+
+    /* attention.c */
     struct attention_task *attention_tasks;
     int32_t attention_task_count;
-    float *attention_scratch; /* [threads][attention_scratch_floats()] */
+    bool attention_is_split;
+    float *attention_parts; /* the sums of each task of a split tile */
 
     /* ceilings.c */
     int32_t ceiling_pass;
@@ -85,12 +88,17 @@ void cpu_embed(struct backend *backend, const struct embedding *tokens,
 void cpu_linear(struct backend *backend, const struct matrix *matrix, struct activations input,
                 int32_t rows, struct activations output);
 
-MUST_CHECK bool attention_create(struct cpu *cpu, struct error *error);
-void attention_begin_step(struct cpu *cpu);
+MUST_CHECK bool kv_cache_create(struct cpu *cpu, struct error *error);
+void kv_cache_begin_step(struct cpu *cpu);
+struct kv_head kv_head_of(const struct cpu *cpu, const struct plan_chunk *chunk, int32_t layer,
+                          int32_t kv_head);
 bool cpu_allocate_kv(struct backend *backend, int64_t budget_bytes, int32_t *block_count,
                      struct error *error);
 void cpu_store_kv(struct backend *backend, int32_t layer, struct activations qkv,
                   const struct head_norms *norms);
+
+MUST_CHECK bool attention_create(struct cpu *cpu, struct error *error);
+void attention_begin_step(struct cpu *cpu);
 void cpu_attention(struct backend *backend, int32_t layer, struct activations qkv,
                    struct activations output);
 

@@ -8,6 +8,7 @@
 #include "engine/base/error.h"
 #include "engine/model/config.h"
 
+#include <math.h>
 #include <stddef.h>
 
 enum {
@@ -17,6 +18,7 @@ enum {
     BLOCK_INPUTS = 64,    /* products go by blocks, padded with zeros; int8 has a scale for each */
     MAX_LANES = 16,
     KV_TILE_TOKENS = 16, /* blocks are made of whole tiles */
+    SEGMENT_TOKENS = 256,
 };
 
 /* Weights are held as pairs of bfloat16, the first in the low half. One shift or mask makes floats
@@ -66,16 +68,28 @@ struct kv_head {
     int32_t head_size;
 };
 
+/* Up to SEGMENT_TOKENS of a head's tokens, from a multiple of that on. */
+struct kv_segment {
+    struct kv_head head;
+    int32_t first;
+    int32_t length;
+};
+
 /* Up to TILE_ROWS queries of one KV head, in rising order of position. */
 struct attention_tile {
     int32_t rows;
     int32_t positions[TILE_ROWS];
     int32_t oldest[TILE_ROWS]; /* the first position that each sees */
-    const float *queries[TILE_ROWS];
-    float *outputs[TILE_ROWS];
-    /* The head that this thread is likely to read next, and how many of its tokens; 0 for none. */
-    struct kv_head following;
-    int32_t following_length;
+    float queries[MAX_HEAD_SIZE][TILE_ROWS];
+};
+
+/* What a query has of some tokens, as floats: its largest score, which is minus infinity where it
+ * sees none of them; the sum of its weights, relative to that; and of each element of the values.
+ */
+enum {
+    SUM_LARGEST,
+    SUM_WEIGHT,
+    SUM_VALUES
 };
 
 struct row_norm {
@@ -93,8 +107,9 @@ struct kernels {
     struct product_kernels int8;
     void (*store_kv)(const struct kv_head *head, int32_t position, const float *key,
                      const float *value);
-    /* `scratch` has attention_scratch_floats(). */
-    void (*attend)(const struct kv_head *head, const struct attention_tile *tile, float *scratch);
+    /* Writes sums[rows][SUM_VALUES + head_size], and meanwhile fetches the keys of `following`. */
+    void (*attend)(const struct attention_tile *tile, const struct kv_segment *segment,
+                   const struct kv_segment *following, float *sums);
     void (*add_norm)(const struct row_norm *norm, float *residual, const float *addend,
                      float *output);
     /* The first of the largest values; 0 where none is comparable. */
@@ -113,12 +128,8 @@ static inline int64_t kv_tile_pairs(int32_t head_size, int32_t lanes) {
     return (head_size + round_up(head_size, 2 * lanes)) / 2 * KV_TILE_TOKENS;
 }
 
-static inline int64_t attention_score_stride(int32_t length) {
-    return round_up(length, KV_TILE_TOKENS) + KV_TILE_TOKENS;
-}
-
-static inline int64_t attention_scratch_floats(int32_t head_size, int32_t max_length) {
-    return TILE_ROWS * (head_size + attention_score_stride(max_length));
+static inline float attention_scale(int32_t head_size) {
+    return 1 / sqrtf(head_size);
 }
 
 /* `name` is a table's, or "auto" for the fastest that this CPU runs. */
