@@ -8,7 +8,7 @@
 static bool read_prompts(struct completion *completion, cJSON *body, struct refusal *refusal) {
     const struct settings *settings = &completion->settings;
     const cJSON *value = settings->kind == REQUEST_TEXT ? json_get(body, "prompt") : NULL;
-    bool is_batch = cJSON_IsArray(value) && value->child && !cJSON_IsNumber(value->child);
+    bool is_batch = value && cJSON_IsArray(value) && value->child && !cJSON_IsNumber(value->child);
     int32_t count = is_batch ? cJSON_GetArraySize(value) : 1;
     if (count > MAX_REQUEST_CHOICES / settings->choices_per_prompt) {
         return REFUSE(refusal, "prompt",
