@@ -36,7 +36,7 @@ class Reply:
 
 
 class Server:
-    """`with Server(model, "-tp", 2) as server`: ready on entry; must exit cleanly on the way out."""
+    """`with Server(model, "-tp", 2) as server`: ready on entry; must exit cleanly at the end."""
 
     def __init__(self, model, *flags, env=None, binary=BINARY, wrapper=()):
         self._folder = tempfile.TemporaryDirectory(prefix="rankscope-test-")
