@@ -101,6 +101,15 @@ INLINE void finish_row(const struct panel_product *product, const float *sums, f
     }
 }
 
+/* A panel's outputs are a line or two in each row, which the hardware does not foresee. */
+INLINE void fetch_outputs(const struct panel_product *product, int32_t first_row, int32_t end_row) {
+    for (int32_t row = first_row; row < end_row; row++) {
+        for (size_t at = 0; at < product->columns * sizeof(float); at += CACHE_LINE_BYTES) {
+            __builtin_prefetch((char *)(product->output + row * product->output_stride) + at, 1, 2);
+        }
+    }
+}
+
 INLINE void multiply_panel(struct product_type type, const struct panel_product *product) {
     _Alignas(CACHE_LINE_BYTES) float sums[PANEL_MAX_TILES * TILE_ROWS * PANEL_WIDTH];
     int32_t tile_rows[PANEL_MAX_TILES + 1] = {0};
@@ -108,6 +117,7 @@ INLINE void multiply_panel(struct product_type type, const struct panel_product 
     for (int32_t index = 0; index <= tiles; index++) {
         tile_rows[index] = tile_first_row(product->first_tile + index, product->rows);
     }
+    fetch_outputs(product, tile_rows[0], tile_rows[tiles]);
     int32_t blocks = product->blocks;
     int32_t stretch = blocks;
     if (product->rows > WIDE_ROWS) {
