@@ -277,7 +277,7 @@ def test_sampling_a_huge_vocabulary_is_below_the_ceiling_and_slower_than_greedy(
             lambda: analyze(record(server, lambda: None))["ranks"][0]["ceilings"], "ceilings"
         )
         greedy, sampled = profile(), profile(**costly)
-        (finding,) = of_the_server(analyze(sampled))
+        finding = of_the_server(analyze(sampled))[0]  # so narrow a head may follow it
         diff = json.loads(rankscope("diff", greedy, sampled, "--json").stdout)
     assert finding["kind"] == "below_ceiling" and finding["message"].startswith("sample (decode)")
     (row,) = [
