@@ -112,31 +112,36 @@ def run_queue_seconds(pids):
     return [int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9 for pid in pids]
 
 
+def healthy_run(server) -> Path:
+    return record(server, lambda: generate(server, requests=4, max_tokens=150))
+
+
 @pytest.fixture(scope="module")
 def healthy(two_ranks):
-    """A profile, and whether the kernel found the machine quiet while it was taken."""
     generate(two_ranks)
-    pids = [*rank_pids(two_ranks), two_ranks.process.pid]
-    before, started = run_queue_seconds(pids), time.monotonic()
-    folder = record(two_ranks, lambda: generate(two_ranks, requests=4, max_tokens=150))
-    lost = max(after - first for first, after in zip(before, run_queue_seconds(pids), strict=True))
-    return folder, lost < 0.04 * (time.monotonic() - started)
+    return healthy_run(two_ranks)
 
 
 def test_a_healthy_run_blames_nothing_of_the_server(healthy):
-    assert kinds(analyze(healthy[0])) <= OF_A_BUSY_MACHINE
+    assert kinds(analyze(healthy)) <= OF_A_BUSY_MACHINE
 
 
-def test_a_healthy_run_on_a_quiet_machine_raises_nothing(healthy):
-    folder, was_quiet = healthy
-    if not was_quiet:
-        pytest.skip("other processes took the server's cores, so the run was not healthy")
-    assert analyze(folder)["findings"] == []
+def test_a_healthy_run_on_a_quiet_machine_raises_nothing(serve):
+    """On one rank: two cores leave the front none beside two, and a shared host's are unequal."""
+    with serve(EVEN) as server:
+        generate(server)
+        pids = [*rank_pids(server), server.process.pid]
+        before, started = run_queue_seconds(pids), time.monotonic()
+        folder = healthy_run(server)
+        lost = max(now - then for then, now in zip(before, run_queue_seconds(pids), strict=True))
+        if lost > 0.04 * (time.monotonic() - started):
+            pytest.skip("other processes took the server's cores, so the run was not healthy")
+        assert analyze(folder)["findings"] == []
 
 
 def test_the_figures_are_those_of_the_traces(healthy):
-    analysis = analyze(healthy[0])
-    events = [read_trace(path)["traceEvents"] for path in (healthy[0] / "ranks").iterdir()]
+    analysis = analyze(healthy)
+    events = [read_trace(path)["traceEvents"] for path in (healthy / "ranks").iterdir()]
     calls = [event for rank in events for event in rank if event["name"] == "up_proj"]
     rows = [row for row in analysis["operations"] if row["name"] == "up_proj"]
     assert sum(row["time_us"] for row in rows) == pytest.approx(sum(e["dur"] for e in calls) / 2)
@@ -152,8 +157,8 @@ def test_the_figures_are_those_of_the_traces(healthy):
 
 
 def test_a_window_of_a_profile_has_the_front_and_every_rank(healthy, tmp_path):
-    first = json.loads((healthy[0] / "manifest.json").read_text())["first_step"] + 5
-    rankscope("merge", healthy[0], "-o", tmp_path / "m.json", "--steps", f"{first}-{first + 2}")
+    first = json.loads((healthy / "manifest.json").read_text())["first_step"] + 5
+    rankscope("merge", healthy, "-o", tmp_path / "m.json", "--steps", f"{first}-{first + 2}")
     events = read_trace(tmp_path / "m.json")["traceEvents"]
     lanes = {e["args"]["name"] for e in events if e["name"] == "process_name"}
     assert {"front", "front: requests", "rank 0 host", "rank 1 device (cpu)"} <= lanes

@@ -2,7 +2,7 @@
  * so the cost is what the peers waited beyond what this rank did. */
 #include "profiler/analysis/findings/findings.h"
 
-#define MIN_SHARE 0.05
+#define MIN_SHARE 0.1 /* the front alone can make 7% of a CPU rank that shares its core */
 #define MIN_WAIT_RATIO 2
 #define MIN_MORE_THROTTLED 0.2 /* of the samples of a GPU's clock */
 
