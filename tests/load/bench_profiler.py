@@ -9,8 +9,9 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ THIN_MODEL = {
 }
 PAIR_TOKENS = 12
 
-Runs = list[list[float]]
+MODES = {"bare": None, "flight recorder": {"profile_stages": ["prefill"]}, "full recording": {}}
 
 
 def post(url: str, body: dict[str, Any] | None = None) -> Any:
@@ -76,47 +77,63 @@ def fill(url: str, events: int) -> None:
         time_steps(url)
 
 
-def describe_pairs(runs: Runs, bare_runs: Runs, average: Callable[[list[float]], float]) -> str:
-    """The median slowdown, with its 95% interval by the sign test."""
-    pairs = zip(runs, bare_runs, strict=True)
-    ordered = sorted(100 * (average(run) / average(bare) - 1) for run, bare in pairs)
-    outside = max(int(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1, 0)
-    low, high = ordered[outside], ordered[-1 - outside]
-    return f"{statistics.median(ordered):+.2f}% ({low:+.2f} to {high:+.2f})"
-
-
-def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
+@dataclass
+class Pairs:
     """Two launches differ by more than what is sought, so all runs are on one server, which has the
     flight recorder off. A recording of prefill alone stands in for it: in decode steps its probes
     fill the ring, and nothing is kept. The order rotates."""
-    modes = [None, {"profile_stages": ["prefill"]}, {}]
-    runs: list[Runs] = [[], [], []]
-    with two_ranks(options.model, folder, "--no-flight-recorder") as url:
-        for turn in range(options.pairs):
-            for mode in ((turn + offset) % len(modes) for offset in range(len(modes))):
-                if modes[mode] is not None:
-                    post(f"{url}/start_profile", modes[mode])
-                runs[mode].append(time_steps(url))
-                post(f"{url}/stop_profile")
-        events = count_events(url) / PAIR_TOKENS
-    bare, flight, recording = runs
+
+    runs: dict[str, list[float]]  # by mode, each run's median step in seconds
+    events: float  # of a step, on a rank
+
+    @classmethod
+    def measure(cls, count: int, model: Any, folder: Path, *flags: str) -> "Pairs":
+        names = list(MODES)
+        runs: dict[str, list[float]] = {name: [] for name in names}
+        with two_ranks(model, folder, "--no-flight-recorder", *flags) as url:
+            for turn in range(count):
+                for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                    if MODES[name] is not None:
+                        post(f"{url}/start_profile", MODES[name])
+                    runs[name].append(statistics.median(time_steps(url)))
+                    post(f"{url}/stop_profile")
+            return cls(runs, count_events(url) / PAIR_TOKENS)
+
+    @property
+    def step_s(self) -> float:
+        return statistics.median(self.runs["bare"])
+
+    def describe(self, mode: str, served: "Pairs") -> str:
+        """What an event added here, as a share of a step of `served`: the median over the pairs,
+        with its 95% interval by the sign test."""
+        scale = 100 * served.events / self.events / served.step_s
+        pairs = zip(self.runs[mode], self.runs["bare"], strict=True)
+        ordered = sorted(scale * (run - bare) for run, bare in pairs)
+        outside = max(int(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1, 0)
+        low, high = ordered[outside], ordered[-1 - outside]
+        return f"{statistics.median(ordered):+.2f}% ({low:+.2f} to {high:+.2f})"
+
+
+def measure_overhead(options: argparse.Namespace, folder: Path) -> None:
+    """The thin model's steps are short, so its pairs resolve what the served model's cannot."""
+    served = Pairs.measure(options.pairs, options.model, folder)
+    thin = Pairs.measure(2 * options.pairs, folder, folder, "--load-format=dummy")
     costs = run_json(BUILD / "release/tests/load/bench_profiler", folder)
-    step_ns = 1e9 * statistics.median(map(statistics.mean, bare))
-    probes_ns = events * costs["event_ns"] + costs["step_ns"]
+    probes_ns = served.events * costs["event_ns"] + costs["step_ns"]
     # A rank's spooling takes a core from it, and holds up its peer as well.
-    spools_ns = 2 * events * costs["spool_ns"]
-    print(f"A decode step takes {step_ns / 1e6:.2f} ms and has {events:.0f} events a rank")
+    spools_ns = 2 * served.events * costs["spool_ns"]
+    print(f"A decode step takes {1000 * served.step_s:.2f} ms, with {served.events:.0f} events")
     print(
         "An event costs {event_ns} ns, a step {step_ns} more, spooling {spool_ns}".format(**costs)
     )
-    for name, cost_ns, its_runs, limit in (
-        ("flight recorder", probes_ns, flight, 0.5),
-        ("full recording", probes_ns + spools_ns, recording, 2),
+    for mode, cost_ns, limit in (
+        ("flight recorder", probes_ns, 0.5),
+        ("full recording", probes_ns + spools_ns, 2),
     ):
         print(
-            f"The {name} costs {100 * cost_ns / step_ns:.2f}% (limit {limit}%). In {len(bare)} "
-            f"pairs: mean step {describe_pairs(its_runs, bare, statistics.mean)}, "
-            f"median step {describe_pairs(its_runs, bare, statistics.median)}"
+            f"The {mode} costs {cost_ns / served.step_s / 1e7:.2f}% (limit {limit}%). "
+            f"In pairs: {served.describe(mode, served)}; "
+            f"scaled from pairs on the thin model: {thin.describe(mode, served)}"
         )
 
 

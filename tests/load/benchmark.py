@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BUILD, DEFAULT_MODEL, Server, run_json, send_load, serving, spread
+from harness import BUILD, DEFAULT_MODEL, RANKSCOPE, Server, run_json, send_load, serving, spread
 from limits import WORKLOADS, Shape, Workload
 
 Figures = Iterator[tuple[str, float]]
@@ -130,15 +130,25 @@ def ranks(options: argparse.Namespace) -> Figures:
             yield f"{workload.name}, %", 100 * share
 
 
+def sampling_share(server: Server, workload: Workload, **settings: float) -> float:
+    """From a profile: two loads differ by more than what is sought."""
+    folder = load(server, workload, profile=True, **settings)["profile"]["directory"]
+    operations = run_json(RANKSCOPE, "analyze", folder, "--json")["operations"]
+    decode_us = {row["name"]: row["time_us"] for row in operations if row["phase"] == "decode"}
+    return decode_us["sample"] / sum(decode_us.values())
+
+
 def sampling(options: argparse.Namespace) -> Figures:
     """What temperature 0.8 with top_p 0.95 adds to greedy decoding"""
     workloads = [Workload("1 client", 1, 16, 64), Workload("32 clients", 32, 16, 24)]
-    with serve(options) as server:
-        warm_up(server)
-        for _, workload in itertools.product(range(3 * options.rounds), workloads):
-            greedy = load(server, workload)["median_itl_ms"]
-            sampled = load(server, workload, temperature=0.8, top_p=0.95)["median_itl_ms"]
-            yield f"{workload.name}, % of a step", 100 * (sampled / greedy - 1)
+    with (
+        tempfile.TemporaryDirectory() as profiles,
+        serve(options, "--profile-dir", profiles) as server,
+    ):
+        for _, workload in itertools.product(range(options.rounds), workloads):
+            greedy = sampling_share(server, workload)
+            sampled = sampling_share(server, workload, temperature=0.8, top_p=0.95)
+            yield f"{workload.name}, % of a step", 100 * ((1 - greedy) / (1 - sampled) - 1)
 
 
 def proportional_bytes(pid: int) -> int:
