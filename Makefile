@@ -1,6 +1,7 @@
 # make         build build/rankscope        make test    every test
 # make run     serve MODEL on TP ranks      make lint    formatters and linters
 # make bench   speed against this machine's limits      make server-example   the load test
+# The *.mk files beside the sources have the other targets; .ci/run lists those that CI runs.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Two ranks, unless there is exactly one GPU.
 TP ?= $(if $(filter 1,$(shell nvidia-smi --list-gpus 2>/dev/null | grep -c ^GPU)),1,2)
