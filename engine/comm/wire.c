@@ -10,7 +10,8 @@ const struct wire *wire_load(struct error *error) {
         return NULL;
     }
     if (!file_exists(path)) {
-        error_set(error, "there is no %s; install Open MPI's headers (libopenmpi-dev), and run make",
+        error_set(error,
+                  "there is no %s; install Open MPI's headers (libopenmpi-dev), and run make",
                   path);
         return NULL;
     }
