@@ -70,6 +70,7 @@ struct engine *engine_create(const struct engine_options *options,
         return NULL;
     }
     memset(trace, 0, offsetof(struct trace_ring, events));
+    trace->halvings = FRONT_RING_HALVINGS;
     engine->trace = trace;
     engine->listener = *listener;
     engine->host_timeout_s = options->host_timeout_s;

@@ -11,34 +11,39 @@
 #include <unistd.h>
 
 enum {
-    /* How far back a ring is read: the rest is left to its writer, who does not wait. */
-    REACH_EVENTS = TRACE_RING_EVENTS - TRACE_RING_EVENTS / 32,
     MAX_LAG_MS = 200
 };
 
 /* --- Finding the stretch of each ring */
 
-static uint64_t horizon(uint64_t end) {
-    return end > REACH_EVENTS ? end - REACH_EVENTS : 0;
+/* How far back a ring is read: the rest is left to its writer, who does not wait. */
+static uint64_t horizon(const struct trace_ring *ring, uint64_t end) {
+    uint64_t reach = trace_capacity(ring) - trace_capacity(ring) / 32;
+    return end > reach ? end - reach : 0;
 }
 
 /* Goes back to the planning of the step that ran at `since_ns`, makes that the profile's first, and
- * moves the base to before all that it passes. */
+ * moves the base to before all that it passes. Where the ring has no such, the oldest that it has
+ * becomes the first: a rank's may reach further, to before the base. */
 static uint64_t rewind_front(struct harvest *harvest, const struct trace_ring *ring) {
     struct profile *profile = &harvest->profile;
     uint64_t position = harvest->front_end;
     int64_t earliest_ns = profile->base.monotonic_ns;
-    for (bool found = false; !found && position > horizon(harvest->front_end);) {
-        const struct trace_event *event = &ring->events[--position % TRACE_RING_EVENTS];
+    int64_t oldest_step = 0;
+    while (position > horizon(ring, harvest->front_end)) {
+        const struct trace_event *event = &ring->events[trace_slot(ring, --position)];
         if (event->kind == TRACE_IN_FLIGHT && event->end_ns < profile->since_ns) {
             profile->first_step = max_i64(profile->first_step, event->step + 1);
         }
         if (event->end_ns >= profile->since_ns || event->step >= profile->first_step) {
             earliest_ns = min_i64(earliest_ns, event->start_ns);
         }
-        found = event->kind == TRACE_SCHEDULE && event->step < profile->first_step;
+        if (event->kind == TRACE_SCHEDULE && (oldest_step = event->step) < profile->first_step) {
+            break;
+        }
     }
     if (profile->trigger != TRIGGER_REQUEST) { /* else some of its traces may be written already */
+        profile->first_step = max_i64(profile->first_step, oldest_step);
         profile->base.wall_ns -= profile->base.monotonic_ns - earliest_ns;
         profile->base.monotonic_ns = earliest_ns;
     }
@@ -51,8 +56,8 @@ static uint64_t rewind_rank(struct profile *profile, const struct trace_ring *ri
     uint64_t end = trace_position(ring);
     uint64_t launch = end;
     int64_t step = 0;
-    for (uint64_t position = end; position > horizon(end) && step != profile->first_step;) {
-        const struct trace_event *event = &ring->events[--position % TRACE_RING_EVENTS];
+    for (uint64_t position = end; position > horizon(ring, end) && step != profile->first_step;) {
+        const struct trace_event *event = &ring->events[trace_slot(ring, --position)];
         if (event->kind == TRACE_LAUNCH && event->step < profile->first_step) {
             return launch;
         }

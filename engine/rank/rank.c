@@ -90,6 +90,7 @@ static bool join_front(struct rank *rank, const char *socket_name, struct error 
         return false;
     }
     rank->trace = link_trace(&rank->link, rank->number);
+    rank->trace->notes.host_count = rank->link.shared->setup.hosts.count;
     errno = pthread_create(&rank->control_thread, NULL, control_main, rank);
     return errno == 0 || FAIL_ERRNO(error, "cannot start a thread");
 }

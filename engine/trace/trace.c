@@ -7,7 +7,7 @@
 
 /* Passes over what the writer has overwritten or is overwriting, up to `end`. Returns how much. */
 static size_t skip_lost(struct trace_reader *reader, uint64_t end) {
-    int64_t oldest = (int64_t)trace_position(reader->ring) + 1 - TRACE_RING_EVENTS;
+    int64_t oldest = (int64_t)trace_position(reader->ring) + 1 - trace_capacity(reader->ring);
     int64_t lost = max_i64(min_i64(oldest, end) - (int64_t)reader->position, 0);
     reader->position += lost;
     reader->dropped += lost;
@@ -19,7 +19,7 @@ RACES_BY_DESIGN size_t trace_read(struct trace_reader *reader, uint64_t end,
     skip_lost(reader, end);
     size_t count = min_i64(end - reader->position, capacity);
     for (size_t index = 0; index < count; index++) {
-        events[index] = reader->ring->events[(reader->position + index) % TRACE_RING_EVENTS];
+        events[index] = reader->ring->events[trace_slot(reader->ring, reader->position + index)];
     }
     atomic_thread_fence(memory_order_acquire);
     size_t torn = skip_lost(reader, reader->position + count);
@@ -29,7 +29,7 @@ RACES_BY_DESIGN size_t trace_read(struct trace_reader *reader, uint64_t end,
 }
 
 RACES_BY_DESIGN bool trace_read_open(const struct trace_reader *reader, struct trace_event *event) {
-    struct trace_event span = reader->ring->events[reader->position % TRACE_RING_EVENTS];
+    struct trace_event span = reader->ring->events[trace_slot(reader->ring, reader->position)];
     atomic_thread_fence(memory_order_acquire);
     bool is_open =
         span.start_ns != 0 && span.end_ns == 0 && trace_position(reader->ring) == reader->position;

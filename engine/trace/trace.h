@@ -16,6 +16,7 @@
 
 enum {
     TRACE_RING_EVENTS = 1 << 20, /* half a minute of 30 layers at 100 steps a second: 40 MiB */
+    FRONT_RING_HALVINGS = 3,     /* the front has 5 events a step and about 8 a request: 5 MiB */
     NO_LAYER = -1
 };
 
@@ -86,6 +87,7 @@ struct trace_notes {
     int64_t weights_bytes;
     int64_t workspace_bytes;
     int64_t kv_block_bytes;
+    int64_t host_count; /* of all the ranks */
     struct {
         char uuid[48]; /* as nvidia-smi writes it */
         char pci_address[32];
@@ -103,6 +105,7 @@ struct trace_ring {
     _Atomic int64_t total_ns[TRACE_KIND_COUNT];
     _Atomic int64_t finished_step; /* all of its events are in */
     bool skips_operations;         /* nobody will read them; steps and collectives still count */
+    int32_t halvings; /* of TRACE_RING_EVENTS, set before the first event; the rest is untouched */
     struct trace_notes notes;
     /* A relay writes these two, where the rank is on another host than the front. */
     struct clock_log clock;
@@ -135,11 +138,20 @@ static inline uint64_t trace_position(const struct trace_ring *ring) {
     return atomic_load_explicit(&ring->written, memory_order_acquire);
 }
 
+static inline int64_t trace_capacity(const struct trace_ring *ring) {
+    return TRACE_RING_EVENTS >> ring->halvings;
+}
+
+/* The index into `events` of a position. */
+static inline size_t trace_slot(const struct trace_ring *ring, uint64_t position) {
+    return position & (trace_capacity(ring) - 1);
+}
+
 /* At most one span is open, and nothing else is recorded until it is closed. */
 static inline void trace_open(struct trace_ring *ring, const struct trace_event *event) {
     atomic_thread_fence(
         memory_order_release); /* a reader that sees this store sees `written` too */
-    ring->events[trace_position(ring) % TRACE_RING_EVENTS] = *event;
+    ring->events[trace_slot(ring, trace_position(ring))] = *event;
 }
 
 /* With one writer, a sum needs no locked instruction. */
@@ -150,7 +162,7 @@ static inline void trace_add(_Atomic int64_t *total, int64_t amount) {
 
 static inline void trace_close(struct trace_ring *ring, int64_t end_ns) {
     uint64_t position = trace_position(ring);
-    struct trace_event *event = &ring->events[position % TRACE_RING_EVENTS];
+    struct trace_event *event = &ring->events[trace_slot(ring, position)];
     event->end_ns = end_ns;
     trace_add(&ring->total_counts[event->kind], 1);
     trace_add(&ring->total_ns[event->kind], end_ns - event->start_ns);

@@ -115,15 +115,16 @@ void end_span(struct trace_writer *writer) {
 static void put_device(struct trace_writer *writer) {
     struct output *output = &writer->output;
     const struct trace_source *source = writer->source;
+    const struct trace_notes *notes = writer->notes;
     bool is_cpu = strcmp(source->description.device, "cpu") == 0;
+    const char *cpu_backend = notes->host_count > 1 ? "mpi" : "shm";
     /* HolisticTraceAnalysis finds the rank by a pattern that needs the space. */
     put_format(output,
                "\"distributedInfo\": {\"backend\": \"%s\", \"rank\": %d, \"world_size\": %d},\n"
                " \"deviceProperties\": [{\"id\": %d, \"type\": \"%s\", \"name\": ",
-               is_cpu ? "shm" : "nccl", source->rank, source->rank_count, source->rank,
+               is_cpu ? cpu_backend : "nccl", source->rank, source->rank_count, source->rank,
                source->description.device);
     put_string(output, source->description.device_name);
-    const struct trace_notes *notes = writer->notes;
     if (notes->gpu.uuid[0] != '\0') {
         put_format(output,
                    ", \"uuid\": \"%s\", \"pciBusId\": \"%s\", \"computeMajor\": %d, "

@@ -50,6 +50,7 @@ def test_recordings_and_snapshots_hold_every_rank(cluster):
     assert [len(profile.steps) for profile in recordings] == [5, 5]
     for profile in *recordings, Profile(succeed(cluster, "/snapshot_profile", {"seconds": 600})):
         assert profile.steps
+        assert {trace["distributedInfo"]["backend"] for trace in profile.ranks} == {"mpi"}
         ranks = profile.manifest["ranks"]
         assert [rank["clock_error_ns"] > 0 for rank in ranks] == [False, True, True, True]
         # All share one clock here, so the true offset is known.

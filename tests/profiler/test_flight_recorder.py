@@ -190,3 +190,16 @@ def test_a_full_ring_gives_its_newest_half_minute_at_100_steps_a_second(tiny_mod
         assert profile.steps == list(range(profile.steps[0], 3502))
         assert 3000 <= len(profile.steps) == len(profile.kernels()) < 3500
         assert profile.manifest["warnings"] == []
+
+
+def test_the_fronts_small_ring_bounds_a_snapshot(tiny_model, tmp_path):
+    """With one layer, a rank's ring reaches further back than the front's, as it does on a GPU."""
+    config = json.loads((tiny_model("llama3") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    with profiled_server(tmp_path, "--load-format", "dummy", binary=BINARY) as server:
+        for _ in range(270):
+            generate(server, 100, prompt=[1])
+        profile = snapshot(server, seconds=86400, detail="step")
+        assert 24_000 < len(profile.steps) < 27_000
+        assert [e["args"]["step"] for e in select(profile.front, name="schedule")] == profile.steps
+        assert all(kernel["ts"] > 0 for kernel in profile.kernels())

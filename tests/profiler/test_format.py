@@ -43,7 +43,7 @@ def test_files_lie_where_scripts_and_tools_look(shared_pair, profile):
 def test_the_header_comes_first_and_all_traces_share_a_base(profile):
     for rank, path in enumerate(profile.paths):
         header, _, events = gzip.decompress(path.read_bytes()).decode().partition('"traceEvents"')
-        assert f'"rank": {rank}' in header
+        assert f'"backend": "shm", "rank": {rank}' in header
         assert all(name in header for name in ("schemaVersion", "deviceProperties", "baseTime"))
         times = re.findall(r'"ph":"X".*"ts":(.*?),"dur":(.*?),', events)
         assert times and all(re.fullmatch(r"\d+\.\d{3}", text) for pair in times for text in pair)
