@@ -5,6 +5,7 @@
  * first error is kept for finish_step. One thread of a rank calls all of it. */
 #pragma once
 
+#include "engine/backend/norms.h"
 #include "engine/base/error.h"
 #include "engine/model/config.h"
 #include "engine/plan.h"
@@ -84,20 +85,6 @@ struct matrix {
     enum activation activation;
     void *weights;
     float *bias;
-};
-
-struct norm {
-    enum norm_kind kind;
-    float epsilon;
-    const float *scale;
-    const float *shift; /* or NULL */
-};
-
-/* An RMS norm of each query head and each key head. */
-struct head_norms {
-    float epsilon;
-    const float *query_scale; /* [head_size], or NULL where the model has no such norms */
-    const float *key_scale;
 };
 
 /* A rank's rows of an embedding: it yields zeros for the others, and an all-reduce completes it. */

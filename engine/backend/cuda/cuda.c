@@ -34,15 +34,13 @@ static void embed(struct backend *backend, const struct embedding *tokens,
 static void add_norm(struct backend *backend, struct activations residual,
                      const struct activations *addend, const struct norm *norm,
                      struct activations output) {
-    struct kernel_norm weights = {norm->kind, norm->epsilon, norm->scale, norm->shift};
-    LAUNCH(backend, launch_add_norm, residual.data, addend ? addend->data : NULL, &weights,
-           output.data, output.width);
+    LAUNCH(backend, launch_add_norm, residual.data, addend ? addend->data : NULL, norm, output.data,
+           output.width);
 }
 
 static void store_kv(struct backend *backend, int32_t layer, struct activations qkv,
                      const struct head_norms *norms) {
-    struct kernel_head_norms weights = {norms->epsilon, norms->query_scale, norms->key_scale};
-    LAUNCH(backend, launch_store_kv, layer, &weights, qkv.data);
+    LAUNCH(backend, launch_store_kv, layer, norms, qkv.data);
 }
 
 static void attention(struct backend *backend, int32_t layer, struct activations qkv,

@@ -133,7 +133,7 @@ static void run_step(struct batch *batch) {
     context->kv = batch->kv.device;
     context->kv_block_count = batch->bench->plan->block_count;
     bench_begin(batch->bench, batch->c->padding);
-    assert_false(launch_store_kv(context, 0, &(struct kernel_head_norms){0}, batch->qkv.device));
+    assert_false(launch_store_kv(context, 0, &(struct head_norms){0}, batch->qkv.device));
     assert_false(
         launch_attention(context, 0, batch->c->window, batch->qkv.device, batch->output.device));
     assert_false(launch_attention(context, 0, batch->c->window, batch->qkv.device, again.device));

@@ -12,7 +12,7 @@
  * in which threads or blocks run, so ranks that see the same logits draw the same token. */
 #pragma once
 
-#include "engine/model/config.h"
+#include "engine/backend/norms.h"
 #include "engine/plan.h"
 
 #ifdef __cplusplus
@@ -63,20 +63,6 @@ struct kernel_embedding {
     int32_t row_count;
 };
 
-struct kernel_norm {
-    enum norm_kind kind;
-    float epsilon;
-    const float *scale;
-    const float *shift; /* or NULL */
-};
-
-/* An RMS norm of each query head and each key head, before rotation. */
-struct kernel_head_norms {
-    float epsilon;
-    const float *query_scale; /* [head_size], or NULL where the model has no such norms */
-    const float *key_scale;
-};
-
 /* output = activation(input + bias). A gated input row is `width` gates and then `width` values;
  * any other may be the output itself. */
 struct kernel_activation {
@@ -111,10 +97,10 @@ int launch_prepare_step(const struct kernel_context *context);
 int launch_embed(const struct kernel_context *context, const struct kernel_embedding *tokens,
                  const struct kernel_embedding *positions, uint16_t *output, int32_t width);
 int launch_add_norm(const struct kernel_context *context, uint16_t *residual,
-                    const uint16_t *addend, const struct kernel_norm *norm, uint16_t *output,
+                    const uint16_t *addend, const struct norm *norm, uint16_t *output,
                     int32_t width);
 int launch_store_kv(const struct kernel_context *context, int32_t layer,
-                    const struct kernel_head_norms *norms, uint16_t *qkv);
+                    const struct head_norms *norms, uint16_t *qkv);
 /* A query sees the last `window` keys, its own included; 0 is all of them. */
 int launch_attention(const struct kernel_context *context, int32_t layer, int32_t window,
                      const uint16_t *qkv, uint16_t *output);

@@ -107,7 +107,7 @@ __global__ void activation_kernel(kernel_activation job) {
 
 /* A block for each row. Every load starts before the first sum: in decode, latency is the cost. */
 __global__ void __launch_bounds__(MAX_THREADS)
-    add_norm_kernel(uint16_t *residual, const uint16_t *addend, kernel_norm norm, uint16_t *output,
+    add_norm_kernel(uint16_t *residual, const uint16_t *addend, struct norm norm, uint16_t *output,
                     int32_t width) {
     int64_t start = int64_t{blockIdx.x} * width;
     octet held[NORM_OCTETS] = {};
@@ -161,7 +161,7 @@ int launch_activation(const kernel_context *context, const kernel_activation *ac
 
 /* A row past KERNEL_MAX_NORM_WIDTH asks for too many threads, which the runtime refuses. */
 int launch_add_norm(const kernel_context *context, uint16_t *residual, const uint16_t *addend,
-                    const kernel_norm *norm, uint16_t *output, int32_t width) {
+                    const struct norm *norm, uint16_t *output, int32_t width) {
     int32_t octets = width > MAX_THREADS * OCTET ? NORM_OCTETS : 1;
     int32_t threads = round_up(divide_up(width, octets * OCTET), WARP_SIZE);
     launch_shape shape = {context->stream, context->rows, threads, sizeof(per_warp<float>)};

@@ -48,8 +48,7 @@ __device__ uint16_t *place_in_cache(const step &step, int32_t layer, step_row ro
 
 } // namespace
 
-__global__ void store_kv_kernel(const step step, int32_t layer, kernel_head_norms norms,
-                                uint16_t *qkv) {
+__global__ void store_kv_kernel(const step step, int32_t layer, head_norms norms, uint16_t *qkv) {
     int64_t row = blockIdx.x / row_blocks(step);
     int32_t thread = blockIdx.x % row_blocks(step) * THREADS + threadIdx.x;
     int32_t half = step.head_size / 2;
@@ -88,7 +87,7 @@ __global__ void store_kv_kernel(const step step, int32_t layer, kernel_head_norm
     store_octet(target + half + column, part.second);
 }
 
-int launch_store_kv(const kernel_context *context, int32_t layer, const kernel_head_norms *norms,
+int launch_store_kv(const kernel_context *context, int32_t layer, const head_norms *norms,
                     uint16_t *qkv) {
     const step step(context);
     return launch<store_kv_kernel>({step.stream, step.rows * row_blocks(step), THREADS, 0}, step,

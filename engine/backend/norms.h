@@ -1,0 +1,19 @@
+/* The weights of a model's norms, on the device. Unlike backend.h, this is also C++, so that the
+ * CUDA kernels take them as they are. */
+#pragma once
+
+#include "engine/model/config.h"
+
+struct norm {
+    enum norm_kind kind;
+    float epsilon;
+    const float *scale;
+    const float *shift; /* or NULL */
+};
+
+/* An RMS norm of each query head and each key head. */
+struct head_norms {
+    float epsilon;
+    const float *query_scale; /* [head_size], or NULL where the model has no such norms */
+    const float *key_scale;
+};
