@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import json
 import random
 import subprocess
@@ -192,6 +193,28 @@ def test_huge_words(tmp_path):
     marks = "a" + "\u0301\u0323" * (size // 4)
     Pair(write_style(tmp_path, qwen)).check_encoding([letters, " " * size + "x", marks])
     Pair(write_style(tmp_path, STYLES["llama2"])).check_encoding([letters, " " * size + "x"])
+
+
+def test_long_words_across_the_seams_of_windows(pair):
+    rng = random.Random(0)
+    runs = "".join(rng.choice("-=*#.") * rng.randint(1, 700) for _ in range(60))
+    letters = "".join(rng.choices(["the", "ing", "a", "aa", "é", "世界"], k=9000))
+    pair.check_encoding([runs, letters, *("a" * size for size in (4095, 4096, 4097, 7681))])
+
+
+def test_a_words_end_can_decide_its_first_token(tmp_path):
+    """Each pair merges before the one on its left, so no window short of the word is right."""
+    chain = "".join(map(chr, range(0xAC00, 0xAC00 + 10_000)))
+
+    def edit(spec):
+        sentencepiece(spec)
+        merges = [list(pair) for pair in itertools.pairwise(chain)][::-1]
+        vocab = spec["model"]["vocab"]
+        for token in ["<|user|>", *chain, *map("".join, merges)]:
+            vocab[token] = len(vocab)
+        spec["model"]["merges"] = merges
+
+    Pair(write_style(tmp_path, edit)).check_encoding([chain, chain[:-1], "a" * 9000 + chain[1:]])
 
 
 def test_the_limit_on_ids_is_exact(tmp_path):

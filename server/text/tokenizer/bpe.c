@@ -7,6 +7,11 @@
 #include <string.h>
 #include <utf8proc.h>
 
+enum {
+    MAX_WORD_SYMBOLS = 1 << 30,
+    WINDOW_SYMBOLS = 4096 /* so that the symbols and the heap stay in the cache */
+};
+
 struct bpe_merge {
     int32_t left;
     int32_t right;
@@ -197,8 +202,12 @@ static void propose(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t 
     }
 }
 
-static void merge_symbols(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t count) {
+static void merge_symbols(const struct bpe *bpe, struct bpe_scratch *scratch, const int32_t *ids,
+                          int32_t count) {
     struct bpe_symbol *symbols = scratch->symbols;
+    for (int32_t at = 0; at < count; at++) {
+        symbols[at] = (struct bpe_symbol){.id = ids[at], .previous = at - 1, .next = at + 1};
+    }
     symbols[count - 1].next = -1;
     scratch->heap_length = 0;
     for (int32_t position = 0; position < count; position++) {
@@ -234,27 +243,20 @@ static int32_t next_symbol(const struct bpe *bpe, const char *word, size_t *at) 
     return id >= 0 ? id : bpe->byte_ids[byte];
 }
 
-/* Counts the word's first symbols, and writes them unless `symbols` is NULL. */
-static size_t start_symbols(const struct bpe *bpe, const char *word, size_t length,
-                            struct bpe_symbol *symbols) {
-    size_t count = 0;
+static void list_unmerged(const struct bpe *bpe, const char *word, size_t length,
+                          struct buffer *ids) {
+    buffer_clear(ids);
     int32_t last_id = -1;
     for (size_t at = 0; at < length;) {
         int32_t id = next_symbol(bpe, word, &at);
-        if (id < 0 || (bpe->fuse_unknown && id == bpe->unknown_id && id == last_id)) {
-            continue;
+        if (id >= 0 && !(bpe->fuse_unknown && id == bpe->unknown_id && id == last_id)) {
+            buffer_append(ids, &id, sizeof id);
+            last_id = id;
         }
-        if (symbols) {
-            symbols[count] =
-                (struct bpe_symbol){.id = id, .previous = count - 1, .next = count + 1};
-        }
-        last_id = id;
-        count++;
     }
-    return count;
 }
 
-/* Each merge takes one candidate and adds at most two, so the heap stays under twice the word. */
+/* Each merge takes one candidate and adds at most two, so the heap stays under twice the count. */
 static bool reserve(struct bpe_scratch *scratch, size_t count) {
     if (count <= scratch->capacity) {
         return true;
@@ -265,6 +267,37 @@ static bool reserve(struct bpe_scratch *scratch, size_t count) {
     scratch->heap = malloc(2 * count * sizeof *scratch->heap);
     scratch->capacity = scratch->symbols && scratch->heap ? count : 0;
     return scratch->capacity > 0;
+}
+
+/* Merges a word window by window. Tokens are a word's encoding if each two neighbours are the
+ * encoding of their own text, which holds within a window. So the next window starts on a token of
+ * this one, short of the cut that may have changed the last few, and must find that token again.
+ * False where it does not: the word needs a wider window. */
+static bool merge_windows(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t window,
+                          struct buffer *ids) {
+    const struct bpe_symbol *symbols = scratch->symbols;
+    const int32_t *rest = (const int32_t *)scratch->unmerged.data;
+    size_t count = scratch->unmerged.length / sizeof *rest;
+    for (int32_t expected_id = -1; count > 0 && !ids->failed;) {
+        merge_symbols(bpe, scratch, rest, min_i64(count, window));
+        if (expected_id >= 0 && symbols[0].id != expected_id) {
+            return false;
+        }
+        bool is_last = count <= (size_t)window;
+        int32_t at = 0;
+        while (at >= 0 &&
+               (is_last || (symbols[at].next >= 0 && symbols[at].next <= window - window / 8))) {
+            buffer_append(ids, &symbols[at].id, sizeof(int32_t));
+            at = symbols[at].next;
+        }
+        if (at <= 0) {
+            return is_last;
+        }
+        expected_id = symbols[at].id;
+        rest += at;
+        count -= at;
+    }
+    return true;
 }
 
 bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word, size_t length,
@@ -280,28 +313,24 @@ bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *
             return !ids->failed;
         }
     }
-    size_t count = start_symbols(bpe, word, length, NULL);
-    if (count == 0) {
-        return true;
+    scratch->unmerged.max_bytes = MAX_WORD_SYMBOLS * sizeof(int32_t);
+    list_unmerged(bpe, word, length, &scratch->unmerged);
+    size_t count = scratch->unmerged.length / sizeof(int32_t);
+    size_t earlier_bytes = ids->length;
+    for (int32_t window = WINDOW_SYMBOLS;; window *= 2) {
+        if (scratch->unmerged.failed || !reserve(scratch, min_i64(count, window))) {
+            return FAIL_MEMORY(error);
+        }
+        if (merge_windows(bpe, scratch, window, ids)) {
+            return !ids->failed;
+        }
+        buffer_truncate(ids, earlier_bytes);
     }
-    size_t room_tokens = (ids->max_bytes - ids->length) / sizeof(int32_t);
-    if (count / bpe->longest_token_bytes > room_tokens || count > INT32_MAX) {
-        ids->failed = true;
-        return false;
-    }
-    if (!reserve(scratch, count)) {
-        return FAIL_MEMORY(error);
-    }
-    start_symbols(bpe, word, length, scratch->symbols);
-    merge_symbols(bpe, scratch, count);
-    for (int32_t position = 0; position >= 0; position = scratch->symbols[position].next) {
-        buffer_append(ids, &scratch->symbols[position].id, sizeof(int32_t));
-    }
-    return !ids->failed;
 }
 
 void bpe_scratch_free(struct bpe_scratch *scratch) {
     free(scratch->symbols);
     free(scratch->heap);
+    buffer_free(&scratch->unmerged);
     buffer_free(&scratch->spelling);
 }

@@ -1,4 +1,4 @@
-/* Byte-pair encoding of one word, in O(n log n) of its length. */
+/* Byte-pair encoding of one word, in time linear in its length. */
 #pragma once
 
 #include "server/text/tokenizer/vocabulary.h"
@@ -20,6 +20,7 @@ struct bpe_scratch {
     uint64_t *heap;             /* [2 * capacity] */
     size_t capacity;
     size_t heap_length;
+    struct buffer unmerged; /* int32_t: the ids that the word starts as */
     struct buffer spelling;
 };
 
@@ -29,8 +30,7 @@ MUST_CHECK bool bpe_load(struct bpe *bpe, const cJSON *model, const struct vocab
                          struct error *error);
 void bpe_free(struct bpe *bpe);
 
-/* Appends a word's ids. Where they do not fit, it fails with `ids->failed` set and no message: for
- * a word that is far too long, before any merging is done. */
+/* Appends a word's ids. Where they do not fit, it fails with `ids->failed` set and no message. */
 MUST_CHECK bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word,
                            size_t length, struct buffer *ids, struct error *error);
 void bpe_scratch_free(struct bpe_scratch *scratch);

@@ -3,12 +3,12 @@
 #include "server/text/tokenizer/nfc.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <utf8proc.h>
 
 enum {
     MAX_DECOMPOSITION = 4,
-    CHARACTER_BITS = 21,
-    CLASS_SHIFT = 56,
+    CLASS_COUNT = 256,
     HANGUL_O_YAE = 0x11a7, /* composes with nothing, but utf8proc drops it after a syllable */
 };
 
@@ -16,27 +16,24 @@ static int combining_class(int32_t character) {
     return utf8proc_get_property(character)->combining_class;
 }
 
-static int compare_keys(const void *first, const void *second) {
-    uint64_t a = *(const uint64_t *)first;
-    uint64_t b = *(const uint64_t *)second;
-    return (a > b) - (a < b);
-}
-
-/* A stable sort by combining class: each key is the class, the position and the character. */
+/* A stable counting sort by combining class. */
 static bool sort_marks(int32_t *marks, size_t count) {
-    uint64_t *keys = malloc(count * sizeof *keys);
-    if (!keys) {
+    int32_t *sorted = malloc(count * sizeof *sorted);
+    if (!sorted) {
         return false;
     }
+    uint32_t starts[CLASS_COUNT + 1] = {0};
     for (size_t at = 0; at < count; at++) {
-        uint64_t class = combining_class(marks[at]);
-        keys[at] = class << CLASS_SHIFT | (uint64_t)at << CHARACTER_BITS | marks[at];
+        starts[combining_class(marks[at]) + 1]++;
     }
-    qsort(keys, count, sizeof *keys, compare_keys);
+    for (int class = 1; class < CLASS_COUNT; class ++) {
+        starts[class] += starts[class - 1];
+    }
     for (size_t at = 0; at < count; at++) {
-        marks[at] = keys[at] & ((1 << CHARACTER_BITS) - 1);
+        sorted[starts[combining_class(marks[at])]++] = marks[at];
     }
-    free(keys);
+    memcpy(marks, sorted, count * sizeof *marks);
+    free(sorted);
     return true;
 }
 
