@@ -599,7 +599,6 @@ components:
         type: object
         required: [id, type, function]
         properties:
-          index: {type: integer, description: "In a stream, where each call comes whole."}
           id: {type: string}
           type: {const: function}
           function:
@@ -608,6 +607,23 @@ components:
             properties:
               name: {type: string}
               arguments: {type: string, description: A JSON object.}
+
+    ToolCallDeltas:
+      type: array
+      items:
+        type: object
+        description: Only a call's first delta has its id, type and name.
+        required: [index, function]
+        properties:
+          index: {type: integer}
+          id: {type: string}
+          type: {const: function}
+          function:
+            type: object
+            required: [arguments]
+            properties:
+              name: {type: string}
+              arguments: {type: string, description: The next piece of a JSON object.}
 
     Message:
       type: object
@@ -748,7 +764,7 @@ components:
                 properties:
                   role: {const: assistant}
                   content: {type: [string, "null"]}
-                  tool_calls: {$ref: "#/components/schemas/ToolCalls"}
+                  tool_calls: {$ref: "#/components/schemas/ToolCallDeltas"}
 
     Models:
       type: object

@@ -19,7 +19,7 @@ struct choice choice_make(const struct settings *settings, const struct prompt *
         .held = buffer_make(MAX_PART_BYTES),
         .characters = prompt->echo_characters,
         .text = buffer_make(MAX_PART_BYTES),
-        .tools = tool_parser_make(settings->tool_format, MAX_PART_BYTES),
+        .tools = tool_parser_make(settings->tool_format, settings->stream, MAX_PART_BYTES),
         .ids_json = buffer_make(MAX_PART_BYTES),
         .logprobs = logprobs_make(settings, tokenizer, MAX_PART_BYTES),
         .stop_token = -1,

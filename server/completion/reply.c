@@ -36,10 +36,12 @@ static void append_call(const struct choice *choice, const struct tool_call *cal
     if (is_chunk) {
         buffer_printf(json, "\"index\":%d,", call->index);
     }
-    buffer_printf(json, "\"id\":\"call_%016llx\",\"type\":\"function\",\"function\":{\"name\":",
-                  (unsigned long long)random_bits(choice->first_token_ns, call->index));
-    json_append_text(json, call->name);
-    buffer_append_text(json, ",\"arguments\":");
+    if (call->name) {
+        buffer_printf(json, "\"id\":\"call_%016llx\",\"type\":\"function\",\"function\":{\"name\":",
+                      (unsigned long long)random_bits(choice->first_token_ns, call->index));
+        json_append_text(json, call->name);
+    }
+    buffer_append_text(json, call->name ? ",\"arguments\":" : "\"function\":{\"arguments\":");
     json_append_text(json, call->arguments);
     buffer_append_text(json, "}}");
 }

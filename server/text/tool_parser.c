@@ -64,27 +64,65 @@ static bool spells_object(const cJSON *value) {
     return is_object;
 }
 
+static const cJSON *find_arguments(const cJSON *object) {
+    const cJSON *arguments = json_get(object, "arguments");
+    return arguments ? arguments : json_get(object, "parameters");
+}
+
+/* Adds a call with no arguments yet, if the object has a name. */
+static bool begin_call(struct tool_parser *parser, const cJSON *object) {
+    const char *name = json_get_string(object, "name");
+    if (name && name[0]) {
+        buffer_append(&parser->calls, "", 1);
+        buffer_append(&parser->calls, name, strlen(name) + 1);
+    }
+    return name && name[0];
+}
+
 /* Adds the held object to the calls, if it is one. */
 static bool add_call(struct tool_parser *parser) {
     const char *text = parser->held.data + parser->part_start;
     cJSON *object = json_parse(text, parser->held.length - parser->part_start, &(struct error){0});
-    const char *name = json_get_string(object, "name");
-    const cJSON *arguments = json_get(object, "arguments");
-    arguments = arguments ? arguments : json_get(object, "parameters");
+    const cJSON *arguments = find_arguments(object);
     bool is_call =
-        name && name[0] &&
-        (arguments ? cJSON_IsObject(arguments) || spells_object(arguments) : parser->opened);
-    if (is_call) {
-        buffer_append(&parser->calls, name, strlen(name) + 1);
-        if (cJSON_IsObject(arguments)) {
-            append_spelling(text, object, arguments, &parser->calls);
-        } else {
-            buffer_append_text(&parser->calls, arguments ? arguments->valuestring : "{}");
-        }
-        buffer_append(&parser->calls, "", 1);
+        (arguments ? cJSON_IsObject(arguments) || spells_object(arguments) : parser->opened) &&
+        begin_call(parser, object);
+    if (is_call && cJSON_IsObject(arguments)) {
+        append_spelling(text, object, arguments, &parser->calls);
+    } else if (is_call) {
+        buffer_append_text(&parser->calls, arguments ? arguments->valuestring : "{}");
     }
     cJSON_Delete(object);
     return is_call;
+}
+
+/* --- An object that is still being written */
+
+/* Begins a call if the held object has a name, and its last byte opens the arguments. */
+static bool begin_early(struct tool_parser *parser) {
+    size_t length = parser->held.length;
+    buffer_append_text(&parser->held, "}}");
+    cJSON *object = json_parse(parser->held.data + parser->part_start,
+                               parser->held.length - parser->part_start, &(struct error){0});
+    buffer_truncate(&parser->held, length);
+    bool is_call = cJSON_IsObject(find_arguments(object)) && begin_call(parser, object);
+    cJSON_Delete(object);
+    return is_call;
+}
+
+/* Only the first nested value is tried, so that the work stays linear. */
+static void pass_arguments(struct tool_parser *parser, char byte) {
+    if (parser->stage == CALL_IN_HEAD && parser->nesting.depth > 1) {
+        parser->stage = parser->is_eager && begin_early(parser) ? CALL_IN_ARGUMENTS : CALL_HELD;
+    }
+    if (parser->stage == CALL_IN_ARGUMENTS) {
+        buffer_append(&parser->calls, &byte, 1);
+        parser->stage = parser->nesting.depth > 1 ? CALL_IN_ARGUMENTS : CALL_IN_TAIL;
+    }
+}
+
+static bool has_begun_call(const struct tool_parser *parser) {
+    return parser->stage == CALL_IN_ARGUMENTS || parser->stage == CALL_IN_TAIL;
 }
 
 /* --- Byte by byte */
@@ -124,9 +162,10 @@ static enum verdict judge(struct tool_parser *parser, char byte) {
             return RELEASE;
         }
         if (parser->nesting.depth > 0) {
+            pass_arguments(parser, byte);
             return HOLD;
         }
-        return add_call(parser) ? DROP : RELEASE;
+        return has_begun_call(parser) || add_call(parser) ? DROP : RELEASE;
     }
     if (starts_part && (parser->opened || !parser->after_text) &&
         is_one_of(byte, syntax->separators)) {
@@ -141,6 +180,7 @@ static void start_over(struct tool_parser *parser, bool after_text) {
     parser->part_start = 0;
     parser->after_text = after_text;
     parser->opened = false;
+    parser->stage = CALL_IN_HEAD;
     parser->nesting = (struct json_nesting){0};
 }
 
@@ -153,6 +193,9 @@ static void push_byte(struct tool_parser *parser, char byte, struct buffer *cont
     enum verdict verdict = judge(parser, byte);
     if (verdict == DROP) {
         start_over(parser, false);
+    } else if (verdict == RELEASE && has_begun_call(parser)) {
+        start_over(parser, false);
+        push_byte(parser, byte, content);
     } else if (verdict == RELEASE) {
         buffer_append(content, parser->held.data, max_i64(earlier_bytes, 1));
         start_over(parser, true);
@@ -162,9 +205,10 @@ static void push_byte(struct tool_parser *parser, char byte, struct buffer *cont
     }
 }
 
-struct tool_parser tool_parser_make(enum tool_format format, size_t max_bytes) {
+struct tool_parser tool_parser_make(enum tool_format format, bool is_eager, size_t max_bytes) {
     struct buffer empty = buffer_make(max_bytes);
-    return (struct tool_parser){.format = format, .held = empty, .calls = empty};
+    return (struct tool_parser){
+        .format = format, .is_eager = is_eager, .held = empty, .calls = empty};
 }
 
 void tool_parser_free(struct tool_parser *parser) {
@@ -182,7 +226,7 @@ void tool_parser_push(struct tool_parser *parser, const char *text, size_t lengt
 
 void tool_parser_finish(struct tool_parser *parser, struct buffer *content) {
     bool only_separators = !parser->opened && parser->part_start == parser->held.length;
-    if (!(only_separators && follows_call(parser))) {
+    if (!has_begun_call(parser) && !(only_separators && follows_call(parser))) {
         buffer_move(content, &parser->held);
     }
     start_over(parser, true);
@@ -192,9 +236,11 @@ bool tool_parser_take(struct tool_parser *parser, struct tool_call *call) {
     if (parser->calls.failed || parser->taken_bytes == parser->calls.length) {
         return false;
     }
-    call->index = parser->taken_count++;
-    call->name = parser->calls.data + parser->taken_bytes;
-    call->arguments = call->name + strlen(call->name) + 1;
-    parser->taken_bytes = call->arguments + strlen(call->arguments) + 1 - parser->calls.data;
+    const char *next = parser->calls.data + parser->taken_bytes;
+    call->name = *next ? NULL : next + 1;
+    call->arguments = call->name ? call->name + strlen(call->name) + 1 : next;
+    parser->taken_count += call->name != NULL;
+    call->index = parser->taken_count - 1;
+    parser->taken_bytes = call->arguments + strlen(call->arguments) - parser->calls.data;
     return true;
 }

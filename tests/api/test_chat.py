@@ -17,13 +17,13 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 PIECES = [
     "<tool_call>",
     '\n{"name": "weather", ',
-    '"arguments": {"city": "Tromsø"}}',
-    "</tool_call>",
+    '"arguments": {"city": "Trom',
+    'sø"}}</tool_call>',
     '<tool_call>{"name": "time", "arguments": {}}</tool_call>',
     '{"name": "time", "parameters": {"zone": 1}}',
 ]
-OPEN, NAME, ARGUMENTS, CLOSE, SECOND_CALL, LLAMA_CALL = range(TOKEN_COUNT, TOKEN_COUNT + 6)
-WEATHER_CALL = (OPEN, NAME, ARGUMENTS, CLOSE)
+OPEN, NAME, CITY, CLOSE, SECOND_CALL, LLAMA_CALL = range(TOKEN_COUNT, TOKEN_COUNT + 6)
+WEATHER_CALL = (OPEN, NAME, CITY, CLOSE)
 WEATHER = {"name": "weather", "arguments": '{"city": "Tromsø"}'}
 
 TOOL_TEMPLATE = (
@@ -181,11 +181,24 @@ def test_tool_calls_streamed_and_not(hermes, tokens, fields, content, functions,
     whole = hermes.chat(**fields)["choices"]
     for choices in whole, [event["choices"][0] for event in hermes.chat(stream=True, **fields)]:
         parts = [choice.get("message") or choice["delta"] for choice in choices]
-        calls = [call for part in parts for call in part.get("tool_calls", [])]
+        calls = []
+        for call in (call for part in parts for call in part.get("tool_calls", [])):
+            if "id" in call:
+                calls.append(call)
+            else:
+                calls[call["index"]]["function"]["arguments"] += call["function"]["arguments"]
         assert "".join(part["content"] or "" for part in parts) == content
         assert [call["function"] for call in calls] == functions
         assert len({call["id"] for call in calls}) == len(calls)
         assert choices[-1]["finish_reason"] == finish
+
+
+def test_a_calls_arguments_stream_as_they_come(hermes):
+    events = hermes.chat(stream=True, tools=TOOLS, **saying(OPEN, NAME, CITY, ord("x"), CLOSE))
+    deltas = [event["choices"][0]["delta"].get("tool_calls") for event in events]
+    assert deltas[:2] == [None, None]
+    assert deltas[2][0]["function"] == {"name": "weather", "arguments": '{"city": "Trom'}
+    assert deltas[3:] == [[{"index": 0, "function": {"arguments": p}}] for p in ("x", 'sø"}')]
 
 
 def test_the_openai_client_gathers_a_streamed_call_and_sends_its_result(hermes):

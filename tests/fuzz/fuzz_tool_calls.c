@@ -1,4 +1,4 @@
-/* A model's output. Its calls must be valid, and must not depend on how the text arrived. */
+/* A model's output. Its calls must not depend on how the text arrived, and held ones are valid. */
 #include "engine/base/json.h"
 #include "server/text/tool_parser.h"
 #include "tests/fuzz/fuzz.h"
@@ -13,15 +13,20 @@ struct result {
 static void take_calls(struct tool_parser *parser, struct buffer *calls) {
     for (struct tool_call call; tool_parser_take(parser, &call);) {
         cJSON *arguments = cJSON_ParseWithOpts(call.arguments, NULL, true);
-        EXPECT(cJSON_IsObject(arguments));
+        EXPECT(parser->is_eager || (call.name && cJSON_IsObject(arguments)));
+        EXPECT(fuzz_is_utf8(call.arguments, strlen(call.arguments)));
         cJSON_Delete(arguments);
-        buffer_printf(calls, "%d %s %s\n", call.index, call.name, call.arguments);
+        if (call.name) {
+            buffer_printf(calls, "\n%d %s ", call.index, call.name);
+        }
+        buffer_append_text(calls, call.arguments);
     }
 }
 
-static struct result parse(enum tool_format format, const char *text, size_t size, size_t stride) {
+static struct result parse(enum tool_format format, bool is_eager, const char *text, size_t size,
+                           size_t stride) {
     struct result result = {buffer_make(SIZE_MAX), buffer_make(SIZE_MAX)};
-    struct tool_parser parser = tool_parser_make(format, 1 << 20);
+    struct tool_parser parser = tool_parser_make(format, is_eager, 1 << 20);
     for (size_t at = 0, end; at < size; at = end) {
         for (end = min_i64(at + stride, size); end < size && (text[end] & 0xc0) == 0x80; end++) {
         }
@@ -45,9 +50,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const enum tool_format formats[] = {TOOL_FORMAT_HERMES, TOOL_FORMAT_LLAMA3_JSON};
     const char *text = (const char *)data;
     size = utf8_valid_length(text, size);
-    for (size_t index = 0; index < COUNT_OF(formats); index++) {
-        struct result whole = parse(formats[index], text, size, size);
-        struct result pieces = parse(formats[index], text, size, 1 + size % 5);
+    for (size_t index = 0; index < 2 * COUNT_OF(formats); index++) {
+        struct result whole = parse(formats[index / 2], index % 2, text, size, size);
+        struct result pieces = parse(formats[index / 2], index % 2, text, size, 1 + size % 5);
         EXPECT(whole.calls.length > 0 || whole.content.length == size);
         expect_equal(&whole.content, &pieces.content);
         expect_equal(&whole.calls, &pieces.calls);

@@ -37,7 +37,10 @@ static const struct tool_case {
     {HERMES, " \n", NULL, ""},
     {HERMES, "a < b, </tool_call> and <tool_ca", NULL, ""},
     {HERMES, ADD, NULL, ""},
-    {HERMES, "<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\"", NULL, ""},
+    {HERMES, TAGGED("{\"name\": \"add\", \"tags\": {}, \"arguments\": {\"a\": {}}}"), "",
+     "0 add {\"a\": {}};"},
+    {HERMES, TAGGED("{\"name\": \"add\", \"arguments\": {\"a\": [{}]}, \"tags\": {}}"), "",
+     "0 add {\"a\": [{}]};"},
     {HERMES, TAGGED("add(a=1)"), NULL, ""},
     {HERMES, TAGGED("{'name': 'add'}"), NULL, ""},
     {HERMES, TAGGED("{\"name\": \"add\",}"), NULL, ""},
@@ -52,7 +55,19 @@ static const struct tool_case {
     {LLAMA, "{\"example\": " NOW "}", NULL, ""},
     {LLAMA, "; if (a) { return {1, 2}; }", NULL, ""},
     {LLAMA, "<|python_tag|>search.call(query=\"x\")", NULL, ""},
-    {LLAMA, "{\"name\": \"now\", \"parameters\": {}", NULL, ""},
+};
+
+#define CUT_SHORT "<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\""
+#define UNCLOSED "{\"name\": \"add\", \"arguments\": {}"
+#define BROKEN TAGGED("{\"name\": \"add\", \"arguments\": {é}}")
+
+/* Calls that go wrong after their arguments open: first held back, then given out eagerly. */
+static const struct tool_case LATE_FAULTS[][2] = {
+    {{HERMES, CUT_SHORT, NULL, ""}, {HERMES, CUT_SHORT, "", "0 add {\"a\";"}},
+    {{HERMES, TAGGED(UNCLOSED), NULL, ""}, {HERMES, TAGGED(UNCLOSED), "", "0 add {};"}},
+    {{LLAMA, UNCLOSED, NULL, ""}, {LLAMA, UNCLOSED, "", "0 add {};"}},
+    {{HERMES, BROKEN TAGGED(NOW), BROKEN, "0 now {};"},
+     {HERMES, BROKEN TAGGED(NOW), "é}}\n</tool_call>", "0 add {;1 now {};"}},
 };
 
 struct result {
@@ -61,14 +76,20 @@ struct result {
 };
 
 /* The first piece has `first` bytes, and the others `step`. */
-static struct result parse(enum tool_format format, const char *text, size_t first, size_t step) {
+static struct result parse(enum tool_format format, bool is_eager, const char *text, size_t first,
+                           size_t step) {
     struct result result = {buffer_make(SIZE_MAX), buffer_make(SIZE_MAX)};
-    struct tool_parser parser = tool_parser_make(format, SIZE_MAX);
+    struct tool_parser parser = tool_parser_make(format, is_eager, SIZE_MAX);
     size_t length = strlen(text);
     for (size_t at = 0, size = first; at < length; at += size, size = step) {
         tool_parser_push(&parser, text + at, min_i64(size, length - at), &result.content);
         for (struct tool_call call; tool_parser_take(&parser, &call);) {
-            buffer_printf(&result.calls, "%d %s %s;", call.index, call.name, call.arguments);
+            if (call.name) {
+                buffer_printf(&result.calls, "%d %s ", call.index, call.name);
+            } else {
+                buffer_truncate(&result.calls, result.calls.length - strlen(";"));
+            }
+            buffer_printf(&result.calls, "%s;", call.arguments);
         }
     }
     tool_parser_finish(&parser, &result.content);
@@ -83,14 +104,23 @@ static void expect(struct result result, const char *content, const char *calls)
     buffer_free(&result.calls);
 }
 
+static void check_case(const struct tool_case *c, bool is_eager) {
+    const char *content = c->content ? c->content : c->text;
+    expect(parse(c->format, is_eager, c->text, 1, 1), content, c->calls);
+    for (size_t first = 0; first < strlen(c->text); first++) {
+        expect(parse(c->format, is_eager, c->text, first, strlen(c->text)), content, c->calls);
+    }
+}
+
 static void test_cases_however_they_are_cut(void **state) {
     (void)state;
     for (const struct tool_case *c = CASES; c < CASES + COUNT_OF(CASES); c++) {
-        const char *content = c->content ? c->content : c->text;
-        expect(parse(c->format, c->text, 1, 1), content, c->calls);
-        for (size_t first = 0; first < strlen(c->text); first++) {
-            expect(parse(c->format, c->text, first, strlen(c->text)), content, c->calls);
-        }
+        check_case(c, false);
+        check_case(c, true);
+    }
+    for (size_t row = 0; row < COUNT_OF(LATE_FAULTS); row++) {
+        check_case(&LATE_FAULTS[row][0], false);
+        check_case(&LATE_FAULTS[row][1], true);
     }
 }
 
@@ -121,7 +151,7 @@ static void test_text_with_no_call_comes_out_whole(void **state) {
         for (int count = roll(&dice, 1, 12); count > 0; count--) {
             buffer_append_text(&text, pieces[roll(&dice, 0, COUNT_OF(pieces) - 1)]);
         }
-        expect(parse(round % 2 ? HERMES : LLAMA, text.data, 3, 2), text.data, "");
+        expect(parse(round % 2 ? HERMES : LLAMA, round % 4 < 2, text.data, 3, 2), text.data, "");
         buffer_free(&text);
     }
 }
@@ -129,7 +159,7 @@ static void test_text_with_no_call_comes_out_whole(void **state) {
 static void test_plain_text_is_not_held_back(void **state) {
     (void)state;
     struct buffer content = buffer_make(SIZE_MAX);
-    struct tool_parser parser = tool_parser_make(LLAMA, SIZE_MAX);
+    struct tool_parser parser = tool_parser_make(LLAMA, true, SIZE_MAX);
     const char *text = "if (a < b) { c ";
     tool_parser_push(&parser, text, strlen(text), &content);
     assert_string_equal(buffer_text(&content), text);
@@ -140,7 +170,7 @@ static void test_plain_text_is_not_held_back(void **state) {
 static void test_a_call_past_the_limit_fails_the_content(void **state) {
     (void)state;
     struct buffer content = buffer_make(SIZE_MAX);
-    struct tool_parser parser = tool_parser_make(LLAMA, 16);
+    struct tool_parser parser = tool_parser_make(LLAMA, false, 16);
     tool_parser_push(&parser, NOW, strlen(NOW), &content);
     assert_true(content.failed);
     tool_parser_free(&parser);
