@@ -6,7 +6,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -159,7 +158,6 @@ static bool keep_spellings(cJSON *value, struct scan *scan) {
 }
 
 cJSON *json_parse(const char *text, size_t length, struct error *error) {
-    static pthread_mutex_t parse_lock = PTHREAD_MUTEX_INITIALIZER; /* every parse writes a global */
     bool marked = length >= UTF8_BOM_BYTES && memcmp(text, UTF8_BOM, UTF8_BOM_BYTES) == 0;
     size_t skipped = marked ? UTF8_BOM_BYTES : 0;
     struct scan scan = {.text = text + skipped, .length = length - skipped};
@@ -167,9 +165,8 @@ cJSON *json_parse(const char *text, size_t length, struct error *error) {
         return NULL;
     }
     const char *end = scan.text;
-    pthread_mutex_lock(&parse_lock);
+    /* No lock: the one global that a parse writes is for cJSON_GetErrorPtr, which is never used. */
     cJSON *root = cJSON_ParseWithLengthOpts(scan.text, scan.length, &end, false);
-    pthread_mutex_unlock(&parse_lock);
 
     struct scan rest = scan;
     rest.at = end - scan.text;
@@ -216,9 +213,12 @@ bool json_read_optional(const char *directory, const char *name, cJSON **documen
 }
 
 const cJSON *json_get(const cJSON *object, const char *name) {
-    const cJSON *member =
-        cJSON_IsObject(object) ? cJSON_GetObjectItemCaseSensitive(object, name) : NULL;
-    return cJSON_IsNull(member) ? NULL : member;
+    const cJSON *found = NULL;
+    const cJSON *first = object && cJSON_IsObject(object) ? object->child : NULL;
+    for (const cJSON *member = first; member; member = member->next) {
+        found = strcmp(member->string, name) == 0 ? member : found;
+    }
+    return cJSON_IsNull(found) ? NULL : found;
 }
 
 const char *json_get_string(const cJSON *object, const char *name) {

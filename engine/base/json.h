@@ -25,7 +25,8 @@ MUST_CHECK cJSON *json_read_file(const char *path, struct error *error);
 MUST_CHECK bool json_read_optional(const char *directory, const char *name, cJSON **document,
                                    struct error *error);
 
-/* The member with exactly this name; NULL where it is absent or null, or `object` is no object. */
+/* The member with exactly this name, and of two the later, as in Python. NULL where it is absent or
+ * null, or `object` is no object. */
 const cJSON *json_get(const cJSON *object, const char *name);
 
 /* The member's text; NULL where it is absent or no string. */

@@ -139,8 +139,9 @@ static bool cut_at_mark(struct buffer *text, struct error *error) {
 
 /* An empty list counts as none. */
 static bool move_list(cJSON *body, const char *name, cJSON *variables, struct error *error) {
-    return cJSON_GetArraySize(json_get(body, name)) == 0 ||
-           set_member(variables, name, cJSON_DetachItemFromObjectCaseSensitive(body, name), error);
+    cJSON *list = (cJSON *)json_get(body, name);
+    return cJSON_GetArraySize(list) == 0 ||
+           set_member(variables, name, cJSON_DetachItemViaPointer(body, list), error);
 }
 
 static bool copy_members(const cJSON *object, cJSON *variables, struct error *error) {

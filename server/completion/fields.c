@@ -355,6 +355,19 @@ struct settings settings_defaults(void) {
     };
 }
 
+/* Gives each row its value as json_get would, but in one walk of a body that may be huge. */
+static void find_values(const cJSON *body, enum request_kind kind, const cJSON **values) {
+    for (const cJSON *member = body->child; member; member = member->next) {
+        for (size_t row = 0; request_fields[row].name; row++) {
+            const struct field *field = &request_fields[row];
+            if (field->name[0] == member->string[0] && field->kinds & kind &&
+                strcmp(field->name, member->string) == 0) {
+                values[row] = cJSON_IsNull(member) ? NULL : member;
+            }
+        }
+    }
+}
+
 bool settings_read(struct settings *settings, enum request_kind kind, const cJSON *body,
                    int32_t vocab_size, struct refusal *refusal) {
     if (!cJSON_IsObject(body)) {
@@ -363,8 +376,10 @@ bool settings_read(struct settings *settings, enum request_kind kind, const cJSO
     settings->kind = kind;
     bool is_chat = kind == REQUEST_CHAT || (kind == REQUEST_TOKENIZE && json_get(body, "messages"));
     settings->add_special_tokens = !is_chat; /* a chat template writes its own */
+    const cJSON *values[COUNT_OF(request_fields)] = {0};
+    find_values(body, kind, values);
     for (const struct field *field = request_fields; field->name; field++) {
-        const cJSON *value = field->kinds & kind ? json_get(body, field->name) : NULL;
+        const cJSON *value = values[field - request_fields];
         struct field_reader reader = {field, settings, (char *)settings + field->offset,
                                       vocab_size};
         if (value && ((field->read && !field->read(&reader, value, &refusal->error)) ||

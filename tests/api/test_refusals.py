@@ -136,6 +136,16 @@ def test_a_body_as_people_send_it(front):
         assert front.post(TEXT, body, {"Content-Type": kind}).json()["choices"] == expected
 
 
+def test_of_two_members_with_one_name_the_later_counts(front):
+    last = {"messages": [USER], "max_tokens": 2, "ignore_eos": True, "stop": None}
+    first = {"messages": [USER, USER], "max_tokens": 1, "stop": 7}
+    body = json.dumps(first)[:-1] + "," + json.dumps(last)[1:]
+    assert (
+        front.post(CHAT, body.encode()).json()["usage"]["total_tokens"]
+        == (front.answer(CHAT, **last)["usage"]["total_tokens"])
+    )
+
+
 def test_a_wrong_route_or_method(front):
     assert "/openapi.yaml" in front.refusal("/v1/embeddings", {}, 404)["message"]
     reply = front.get(TEXT)
