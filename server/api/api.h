@@ -7,7 +7,7 @@
 
 struct api;
 
-/* The model must have been launched. Starts the intake thread, and the profiler. */
+/* The model must have been launched. Starts the intake's threads, and the profiler. */
 MUST_CHECK struct api *api_create(struct served_model *model, const struct serve_options *options,
                                   struct error *error);
 

@@ -1,4 +1,4 @@
-/* A request with a body, from its arrival to its answer. It goes to the intake thread to be parsed,
+/* A request with a body, from its arrival to its answer. It goes to the intake to be parsed,
  * comes back to be run, and then waits in the API's list for the engine or the profiler. */
 #pragma once
 
@@ -11,7 +11,7 @@
 struct call;
 
 struct call_kind {
-    /* On the intake thread. `body` is NULL where it was empty. */
+    /* On an intake thread. `body` is NULL where it was empty. */
     bool (*prepare)(struct call *call, cJSON *body);
     /* On the engine's thread, once it is prepared. */
     void (*run)(struct call *call);
@@ -45,7 +45,7 @@ struct call {
 /* Takes the exchange and its body, and sends them to the intake; or refuses them. */
 void call_begin(struct api *api, struct http_exchange *exchange, const struct call_kind *kind);
 
-/* The intake thread's work. */
+/* An intake thread's work. */
 void call_prepare(struct call *call);
 
 /* Takes a call back from the intake, and runs or refuses it. */

@@ -12,18 +12,26 @@ enum {
     MAX_BODY_BYTES = 256 << 20 /* of all calls together */
 };
 
+/* The largest body that each lane takes. */
+static const size_t LANE_BYTES[] = {64 << 10, 1 << 20, HTTP_MAX_BODY_BYTES};
+
 STAILQ_HEAD(call_queue, call);
 
-struct intake {
+struct lane {
+    struct intake *intake;
     pthread_t thread;
     bool is_running;
+    pthread_cond_t has_work;
+    struct call_queue waiting;
+};
+
+struct intake {
     int done_event;
     int32_t count;
     size_t body_bytes;
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t has_work;
-    struct call_queue waiting;
+    pthread_mutex_t lock; /* guards the queues and `stopping` */
+    struct lane lanes[COUNT_OF(LANE_BYTES)];
     struct call_queue done;
     bool stopping;
 };
@@ -37,13 +45,14 @@ static struct call *take_first(struct call_queue *queue) {
 }
 
 static void *work(void *context) {
-    struct intake *intake = context;
+    struct lane *lane = context;
+    struct intake *intake = lane->intake;
     pthread_setname_np(pthread_self(), "intake");
     pthread_mutex_lock(&intake->lock);
     while (!intake->stopping) {
-        struct call *call = take_first(&intake->waiting);
+        struct call *call = take_first(&lane->waiting);
         if (!call) {
-            pthread_cond_wait(&intake->has_work, &intake->lock);
+            pthread_cond_wait(&lane->has_work, &intake->lock);
             continue;
         }
         pthread_mutex_unlock(&intake->lock);
@@ -64,15 +73,18 @@ struct intake *intake_create(struct error *error) {
     }
     *intake = (struct intake){.done_event = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
                               .lock = PTHREAD_MUTEX_INITIALIZER,
-                              .has_work = PTHREAD_COND_INITIALIZER,
-                              .waiting = STAILQ_HEAD_INITIALIZER(intake->waiting),
                               .done = STAILQ_HEAD_INITIALIZER(intake->done)};
-    if (intake->done_event >= 0) {
-        errno = pthread_create(&intake->thread, NULL, work, intake);
-        intake->is_running = errno == 0;
+    bool ok = intake->done_event >= 0;
+    for (size_t i = 0; ok && i < COUNT_OF(intake->lanes); i++) {
+        struct lane *lane = &intake->lanes[i];
+        *lane = (struct lane){.intake = intake,
+                              .has_work = PTHREAD_COND_INITIALIZER,
+                              .waiting = STAILQ_HEAD_INITIALIZER(lane->waiting)};
+        errno = pthread_create(&lane->thread, NULL, work, lane);
+        ok = lane->is_running = errno == 0;
     }
-    if (!intake->is_running) {
-        error_set_errno(error, "cannot start the intake thread");
+    if (!ok) {
+        error_set_errno(error, "cannot start the intake's threads");
         intake_destroy(intake);
         return NULL;
     }
@@ -80,15 +92,20 @@ struct intake *intake_create(struct error *error) {
 }
 
 void intake_stop(struct intake *intake) {
-    if (intake->is_running) {
-        pthread_mutex_lock(&intake->lock);
-        intake->stopping = true;
-        pthread_cond_signal(&intake->has_work);
-        pthread_mutex_unlock(&intake->lock);
-        pthread_join(intake->thread, NULL);
-        intake->is_running = false;
+    pthread_mutex_lock(&intake->lock);
+    intake->stopping = true;
+    pthread_mutex_unlock(&intake->lock);
+    for (size_t i = 0; i < COUNT_OF(intake->lanes); i++) {
+        struct lane *lane = &intake->lanes[i];
+        if (lane->is_running) {
+            pthread_cond_signal(&lane->has_work);
+            pthread_join(lane->thread, NULL);
+            lane->is_running = false;
+        }
     }
-    STAILQ_CONCAT(&intake->done, &intake->waiting);
+    for (size_t i = 0; i < COUNT_OF(intake->lanes); i++) {
+        STAILQ_CONCAT(&intake->done, &intake->lanes[i].waiting);
+    }
 }
 
 void intake_destroy(struct intake *intake) {
@@ -118,10 +135,14 @@ bool intake_has_room(const struct intake *intake, size_t body_bytes) {
 void intake_push(struct intake *intake, struct call *call) {
     intake->count++;
     intake->body_bytes += call->body_bytes;
+    struct lane *lane = intake->lanes;
+    for (size_t i = 0; i + 1 < COUNT_OF(LANE_BYTES); i++) {
+        lane += call->body_bytes > LANE_BYTES[i];
+    }
     pthread_mutex_lock(&intake->lock);
-    STAILQ_INSERT_TAIL(&intake->waiting, call, in_intake);
+    STAILQ_INSERT_TAIL(&lane->waiting, call, in_intake);
     pthread_mutex_unlock(&intake->lock);
-    pthread_cond_signal(&intake->has_work);
+    pthread_cond_signal(&lane->has_work);
 }
 
 struct call *intake_pop(struct intake *intake) {

@@ -1,5 +1,6 @@
-/* The thread that does what a client can make large: parsing a body, rendering a template and
- * tokenizing. So none of it holds up a step. Calls come back in the order that they went in.
+/* The threads that do what a client can make large: parsing a body, rendering a template and
+ * tokenizing. So none of it holds up a step. Each thread is a lane for bodies of one range of
+ * sizes, so that a huge one holds up no small one. A lane's calls come back in their order.
  *
  * Only the engine's thread calls these functions. */
 #pragma once
@@ -10,7 +11,7 @@ struct intake;
 
 MUST_CHECK struct intake *intake_create(struct error *error);
 
-/* Ends the thread once it has finished the call in hand. The rest come back unprepared. */
+/* Ends each thread once it has finished the call in hand. The rest come back unprepared. */
 void intake_stop(struct intake *intake);
 
 /* Stops it, and destroys the calls that it holds. Takes NULL. */

@@ -1,4 +1,4 @@
-/* /tokenize, /detokenize and /tokenizer_info. Each reply is made whole on the intake thread. */
+/* /tokenize, /detokenize and /tokenizer_info. Each reply is made whole on an intake thread. */
 #include "server/api/errors.h"
 #include "server/api/routes.h"
 #include "server/api/state.h"

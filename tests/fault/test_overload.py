@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import socket
 
 import pytest
@@ -54,6 +55,20 @@ def test_a_huge_body_is_refused_before_it_is_sent(server):
     with open_socket(server) as client:
         client.sendall(HEAD % 2**40)
         assert client.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_small_request_overtakes_huge_ones(server):
+    huge = {"prompt": " one two three" * 500_000, "truncate_prompt_tokens": 8, "max_tokens": 1}
+    body = json.dumps(huge).encode()
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(open_socket(server)) for _ in range(3)]
+        for client in clients:
+            client.sendall(HEAD % len(body) + body)
+        (first, *_), _, _ = select.select(clients, [], [])  # by now the others are in the intake
+        clients.remove(first)
+        assert server.post("/tokenize", {"prompt": "hi"}).status == 200
+        assert len(select.select(clients, [], [], 0)[0]) < len(clients)
+        assert all(client.recv(100).startswith(b"HTTP/1.1 200") for client in clients)
 
 
 def test_a_client_that_leaves_in_mid_request_frees_its_connection_at_once(server):
