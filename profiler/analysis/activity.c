@@ -65,10 +65,11 @@ static void explain_idle(const struct trace_set *set, struct rank_measures *rank
     enum phase phase = phase_of(trace, next);
     if (phase != PHASE_OTHER && next[-1].step != next->step) {
         const struct step *step = &trace->steps.items[next->step];
+        struct interval starved = awaiting_plan(set, step, at);
         if (next->step == 0 || !steps_are_joined(step - 1, step)) {
             rank->active_ns -= length_ns(at);
-        } else if (planned_after(set, step, at.start_ns)) {
-            add_starved(rank, at, launch ? launch->thread : 0);
+        } else if (length_ns(starved) > 0) {
+            add_starved(rank, starved, launch ? launch->thread : 0);
         }
     } else if (!launch || launch->at.end_ns <= at.start_ns) {
         return; /* the device had the work, and waited for something of its own */

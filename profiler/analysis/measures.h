@@ -138,8 +138,10 @@ MUST_CHECK bool phases_write(const struct measures *measures, cJSON *document);
 /* Whether sequences were running from one step to the next, so that time between them is lost. */
 bool steps_are_joined(const struct step *before, const struct step *after);
 
-/* Whether the front planned `step` only after `time_ns`; true where there is no telling. */
-bool planned_after(const struct trace_set *set, const struct step *step, int64_t time_ns);
+/* The part of a gap before `step` in which the front had yet to plan it; all, where there is no
+ * telling. In the rest the rank had the plan, and was slow to start. */
+struct interval awaiting_plan(const struct trace_set *set, const struct step *step,
+                              struct interval gap);
 
 /* queueing.c */
 MUST_CHECK bool queueing_measure(struct measures *measures);

@@ -3,6 +3,9 @@
 
 #include <stdlib.h>
 
+/* Waking a rank that has fallen asleep is part of what a late plan costs. */
+#define MAX_WAKE_NS NS_PER_MS
+
 enum {
     SIZE_CLASSES = 64,
     MIN_LIKE_STEPS = 4, /* to know what is usual */
@@ -15,13 +18,21 @@ bool steps_are_joined(const struct step *before, const struct step *after) {
     return after->number - 1 == before->number && after->decode_tokens > 0;
 }
 
-bool planned_after(const struct trace_set *set, const struct step *step, int64_t time_ns) {
+static int compare_plan_steps(const void *a, const void *b) {
+    return COMPARE(((const struct plan_span *)a)->step, ((const struct plan_span *)b)->step);
+}
+
+struct interval awaiting_plan(const struct trace_set *set, const struct step *step,
+                              struct interval gap) {
     if (!set->front || ARRAY_COUNT(set->front->plans) == 0) {
-        return true;
+        return gap;
     }
-    int64_t next = STARTED_BY(set->front->plans, time_ns);
-    return next < ARRAY_COUNT(set->front->plans) &&
-           set->front->plans.items[next].step <= step->number;
+    const struct plan_span *plan =
+        bsearch(&(struct plan_span){.step = step->number}, set->front->plans.items,
+                ARRAY_COUNT(set->front->plans), sizeof *plan, compare_plan_steps);
+    bool was_late = plan && plan->at.end_ns > gap.start_ns;
+    return intersect(gap, (struct interval){gap.start_ns, was_late ? plan->at.end_ns + MAX_WAKE_NS
+                                                                   : gap.start_ns});
 }
 
 /* Steps of one class differ by less than a factor of two in their FLOPs, or else their tokens. */
@@ -62,11 +73,10 @@ static bool holds_up_streams(const struct measures *measures, const struct step 
 static void find_stalls(struct measures *measures, const struct step *step, double usual_ns) {
     struct interval at = step->at;
     if (step > measures->stepper->steps.items && steps_are_joined(step - 1, step)) {
-        if (planned_after(measures->set, step, step[-1].at.end_ns)) {
-            add_stall(measures, STALL_HOST_STARVED, step, step[-1].at.end_ns, at.start_ns);
-        } else {
-            at.start_ns = step[-1].at.end_ns; /* the rank had the plan, and was slow to start */
-        }
+        struct interval starved =
+            awaiting_plan(measures->set, step, (struct interval){step[-1].at.end_ns, at.start_ns});
+        add_stall(measures, STALL_HOST_STARVED, step, starved.start_ns, starved.end_ns);
+        at.start_ns = starved.end_ns;
     }
     /* A prompt's tokens alone do not say how long it should take: its context may be far longer. */
     bool is_comparable = usual_ns > 0 && (step->flops > 0 || step->prefill_tokens == 0);

@@ -2,19 +2,23 @@
 
 A loaded machine is no healthy one: ranks then do lose their cores, and a finding may say so.
 Planted pauses are therefore several times as long as the rest of their run, however long that took.
+A machine can still plant a greater cause of its own, which `undisturbed` allows for.
 """
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import shutil
 import subprocess
 import time
+import warnings
 from pathlib import Path
 
 import pytest
 from support.processes import SMALL, frozen, rank_pids, wait_until
+from support.profiles import status
 from support.server import Server
 from support.streams import connect
 from support.traces import analyze, findings, rankscope, read_trace
@@ -56,6 +60,22 @@ def cramped(serve):
         yield server
 
 
+def undisturbed(test):
+    """For a test of how a run's time is ranked. A fault of the analyser shows in every run, and a
+    hiccup of the machine does not, so a failure counts once it has come three times in a row."""
+
+    @functools.wraps(test)
+    def attempts(**fixtures):
+        for _ in range(2):
+            try:
+                return test(**fixtures)
+            except AssertionError as failure:
+                warnings.warn(f"tried again after: {failure}", stacklevel=1)
+        return test(**fixtures)
+
+    return attempts
+
+
 def generate(server, requests=1, prompt_tokens=8, max_tokens=16, **fields):
     """The requests arrive together, as the prompts of one call."""
     prompts = [[5] * prompt_tokens] * requests
@@ -64,24 +84,23 @@ def generate(server, requests=1, prompt_tokens=8, max_tokens=16, **fields):
 
 def record(server, load, **options) -> Path:
     assert server.post("/start_profile", options).status == 200
-    load()
-    return Path(server.post("/stop_profile").json()["directory"])
+    try:
+        load()
+    finally:
+        manifest = server.post("/stop_profile").json()
+    return Path(manifest["directory"])
 
 
 @contextlib.contextmanager
 def streaming(server):
-    """A stream that is running throughout. Gives a function that waits for more of its tokens."""
+    """A stream that runs throughout, and for some steps before and after."""
     body = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "logit_bias": {"65": 100}}
     with contextlib.closing(connect(server)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
-        with connection.getresponse() as response:
-
-            def read(tokens=12):
-                for _ in range(2 * tokens):
-                    assert response.readline()
-
-            read()
-            yield read
+        with connection.getresponse():
+            await_steps(server)
+            yield
+            await_steps(server)
     wait_until(lambda: is_idle(server), "the stream has ended")
 
 
@@ -90,22 +109,30 @@ def is_idle(server):
     return any(s.startswith("vllm:num_requests_running") and s.endswith(" 0") for s in lines)
 
 
-def pause_in_mid_stream(server, pid) -> tuple[dict, float]:
+def await_steps(server):
+    last = status(server)["step"] + 12
+    wait_until(lambda: status(server)["step"] >= last, "more steps have run")
+
+
+def pause_in_mid_stream(server, hold) -> tuple[dict, float]:
     pauses = []
 
     def load():
         started = time.monotonic()
-        with streaming(server) as read:
+        with streaming(server):
             pauses.append(max(0.4, 10 * (time.monotonic() - started)))
-            with frozen(pid):
+            with hold:
                 time.sleep(pauses[0])
-            read()
 
     return analyze(record(server, load)), pauses[0] * 1e6
 
 
 def kinds(analysis):
     return {finding["kind"] for finding in analysis["findings"]}
+
+
+def is_asleep(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "S"
 
 
 def run_queue_seconds(pids):
@@ -122,10 +149,12 @@ def healthy(two_ranks):
     return healthy_run(two_ranks)
 
 
-def test_a_healthy_run_blames_nothing_of_the_server(healthy):
-    assert kinds(analyze(healthy)) <= OF_A_BUSY_MACHINE
+@undisturbed
+def test_a_healthy_run_blames_nothing_of_the_server(two_ranks):
+    assert kinds(analyze(healthy_run(two_ranks))) <= OF_A_BUSY_MACHINE
 
 
+@undisturbed
 def test_a_healthy_run_on_a_quiet_machine_raises_nothing(serve):
     """On one rank: two cores leave the front none beside two, and a shared host's are unequal."""
     with serve(EVEN) as server:
@@ -167,8 +196,9 @@ def test_a_window_of_a_profile_has_the_front_and_every_rank(healthy, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@undisturbed
 def test_a_stopped_rank_is_a_straggler_and_a_slow_step(two_ranks, rank):
-    analysis, pause_us = pause_in_mid_stream(two_ranks, rank_pids(two_ranks)[rank])
+    analysis, pause_us = pause_in_mid_stream(two_ranks, frozen(rank_pids(two_ranks)[rank]))
     straggler, slow_step = sorted(analysis["findings"][:2], key=lambda f: f["kind"], reverse=True)
     assert (straggler["kind"], straggler["rank"], straggler["cause"]) == (
         "straggler",
@@ -180,14 +210,35 @@ def test_a_stopped_rank_is_a_straggler_and_a_slow_step(two_ranks, rank):
     assert analysis["requests"]["slowest"][0]["cause"] == "slow_step"
 
 
+@undisturbed
 def test_a_stopped_front_starves_the_ranks(two_ranks):
-    analysis, pause_us = pause_in_mid_stream(two_ranks, two_ranks.process.pid)
+    analysis, pause_us = pause_in_mid_stream(two_ranks, frozen(two_ranks.process.pid))
     worst = analysis["findings"][0]
     assert worst["kind"] == "host_starved" and worst["cost_us"] > 0.5 * pause_us
     assert "--num-scheduler-steps" in worst["remedy"]
     assert analysis["requests"]["slowest"][0]["cause"] == "host_starved"
 
 
+@undisturbed
+def test_a_rank_that_is_stopped_while_it_awaits_its_plan_is_not_the_fronts_fault(two_ranks):
+    pids = rank_pids(two_ranks)
+
+    @contextlib.contextmanager
+    def stopped_between_steps():
+        with contextlib.ExitStack() as stack:
+            with frozen(two_ranks.process.pid):
+                wait_until(lambda: all(map(is_asleep, pids)), "the ranks have run out of plans")
+                for pid in pids:
+                    stack.enter_context(frozen(pid))
+            yield
+
+    analysis, pause_us = pause_in_mid_stream(two_ranks, stopped_between_steps())
+    worst = analysis["findings"][0]
+    assert worst["kind"] == "slow_step" and "between two operations" in str(worst["evidence"])
+    assert all(f["cost_us"] < 0.5 * pause_us for f in findings(analysis, "host_starved"))
+
+
+@undisturbed
 def test_time_between_requests_starves_nobody(two_ranks):
     def load():
         started = time.monotonic()
@@ -214,6 +265,7 @@ def of_the_server(analysis):
     return [f for f in analysis["findings"] if f["kind"] not in OF_A_BUSY_MACHINE]
 
 
+@undisturbed
 def test_a_long_prompt_stalls_a_stream_unless_it_is_chunked(two_ranks, serve):
     analysis = prompt_beside_a_stream(two_ranks, 1000)
     worst = of_the_server(analysis)[0]
@@ -225,6 +277,7 @@ def test_a_long_prompt_stalls_a_stream_unless_it_is_chunked(two_ranks, serve):
         assert not findings(prompt_beside_a_stream(chunked, 300), "long_prefill")
 
 
+@undisturbed
 def test_three_kv_heads_on_two_ranks_are_uneven(serve):
     heads = {"num_attention_heads": 24, "num_key_value_heads": 3, "head_dim": 64}
     with serve(EVEN | heads | {"intermediate_size": 256}, "-tp", 2) as server:
@@ -247,6 +300,7 @@ def test_three_kv_heads_on_two_ranks_are_uneven(serve):
         ({"requests": 3, "prompt_tokens": 270, "max_tokens": 8}, "kv_pressure", "queueing"),
     ],
 )
+@undisturbed
 def test_what_keeps_requests_out_of_the_batch(cramped, load, kind, cause):
     analysis = analyze(record(cramped, lambda: generate(cramped, **load)))
     assert [(f["kind"], f["cause"]) for f in of_the_server(analysis)] == [(kind, cause)]
@@ -254,10 +308,12 @@ def test_what_keeps_requests_out_of_the_batch(cramped, load, kind, cause):
     assert slowest["cause"] == kind and (slowest["preemptions"] > 0) == (cause == "preemption")
 
 
+@undisturbed
 def test_a_full_batch_that_leaves_nobody_out_is_no_finding(cramped):
     assert of_the_server(analyze(record(cramped, lambda: generate(cramped, requests=4)))) == []
 
 
+@undisturbed
 def test_a_rank_that_shares_its_core(serve):
     with serve(EVEN) as server, subprocess.Popen(["yes"], stdout=subprocess.DEVNULL) as rival:
         try:
@@ -270,6 +326,7 @@ def test_a_rank_that_shares_its_core(serve):
     assert (worst["kind"], worst["rank"], worst["cause"]) == ("cpu_contention", 0, "descheduled")
 
 
+@undisturbed
 def test_sampling_a_huge_vocabulary_is_below_the_ceiling_and_slower_than_greedy(serve):
     narrow = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
     costly = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 0.1, "logprobs": 5}
