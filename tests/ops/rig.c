@@ -3,6 +3,7 @@
 #include "engine/base/bfloat16.h"
 
 #include <math.h>
+#include <string.h>
 
 enum {
     GUARD_ROWS = 2,
@@ -37,7 +38,7 @@ struct rig *rig_create(const struct device_under_test *device, struct backend_sh
     };
     rig->plan = malloc(plan_empty(&rig->options.limits).end_at);
     REQUIRE(rig->plan && rig->options.trace, "out of memory");
-    atomic_init(&rig->options.trace->written, 0);
+    memset(rig->options.trace, 0, offsetof(struct trace_ring, events));
     clear_plan(rig, 1);
     rig->backend = device->create(device->variant, &rig->options, &rig->error);
     REQUIRE(rig->backend, "%s", rig->error.message);
