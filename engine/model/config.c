@@ -50,6 +50,14 @@ static bool read_flag(struct reader *reader, const char *name, bool fallback) {
     return member ? cJSON_IsTrue(member) : fallback;
 }
 
+static const cJSON *read_object(struct reader *reader, const char *name) {
+    const cJSON *member = json_get(reader->object, name);
+    if (reader->ok && member && !cJSON_IsObject(member)) {
+        reader->ok = FAIL(reader->error, "%s must be an object or null", name);
+    }
+    return member;
+}
+
 static void require_flag(struct reader *reader, const char *name, bool usual) {
     if (read_flag(reader, name, usual) != usual && reader->ok) {
         reader->ok = FAIL(reader->error, "%s: %s is not supported", name, usual ? "false" : "true");
@@ -64,16 +72,18 @@ static void require_activation(struct reader *reader, const char *name, const ch
     }
 }
 
-/* Older files have rope_theta and rope_scaling; newer ones have both in rope_parameters. */
+/* Older files have rope_theta and rope_scaling; newer ones have both in one object, under either
+ * name. As in `transformers`, a rope_scaling that holds anything comes first. */
 static struct rope_config read_rope(struct reader *outer) {
-    const cJSON *parameters = json_get(outer->object, "rope_parameters");
-    const cJSON *scaling = json_get(outer->object, "rope_scaling");
+    const cJSON *scaling = read_object(outer, "rope_scaling");
+    const cJSON *parameters = read_object(outer, "rope_parameters");
     struct rope_config rope = {.kind = ROPE_PLAIN,
                                .theta = read_positive(outer, "rope_theta", 1e4)};
     struct reader reader = {parameters, outer->error, outer->ok};
     rope.theta = read_positive(&reader, "rope_theta", rope.theta);
+    reader.object = scaling && scaling->child ? scaling : parameters;
+    rope.theta = read_positive(&reader, "rope_theta", rope.theta);
 
-    reader.object = scaling ? scaling : parameters;
     const char *kind = json_get_string(reader.object, "rope_type");
     kind = kind ? kind : json_get_string(reader.object, "type");
     if (kind && strcmp(kind, "linear") == 0) {
@@ -90,6 +100,8 @@ static struct rope_config read_rope(struct reader *outer) {
         reader.ok =
             FAIL(reader.error,
                  "RoPE scaling \"%s\" is not supported; default, linear and llama3 are", kind);
+    } else if (reader.ok && !kind && json_get(reader.object, "factor")) {
+        reader.ok = FAIL(reader.error, "the RoPE scaling has a factor but no rope_type");
     }
     outer->ok = reader.ok;
     return rope;
@@ -112,6 +124,10 @@ static void read_llama_like(struct reader *reader, int32_t head_size, int32_t ma
     config->max_positions = read_size(reader, "max_position_embeddings", max_positions, MAX_SIZE);
     config->norm_epsilon = read_positive(reader, "rms_norm_eps", 1e-6);
     config->rope = read_rope(reader);
+    if (config->rope.kind == ROPE_LINEAR) { /* the file gives the context before its stretching */
+        config->max_positions =
+            fmin(config->max_positions * fmax(config->rope.factor, 1), MAX_SIZE);
+    }
     config->tied_embeddings = read_flag(reader, "tie_word_embeddings", false);
     require_activation(reader, "hidden_act", "silu", "swish");
 }
@@ -137,13 +153,18 @@ static void require_layer_type(struct reader *reader, const char *usual) {
     }
 }
 
-/* A sliding_window that is left out is 4096; only null means none. */
+/* A sliding_window that is left out is 4096; only null means none. One as long as the context, as
+ * Ministral's, hides nothing, so it does not matter which layers have it. */
 static void read_mistral(struct reader *reader, struct model_config *config) {
     read_llama_like(reader, 0, 131072, config);
     if (!cJSON_IsNull(cJSON_GetObjectItemCaseSensitive(reader->object, "sliding_window"))) {
         config->window = read_size(reader, "sliding_window", 4096, INT32_MAX);
     }
-    require_layer_type(reader, config->window ? "sliding_attention" : "full_attention");
+    if (config->window >= config->max_positions) {
+        config->window = 0;
+    } else {
+        require_layer_type(reader, config->window ? "sliding_attention" : "full_attention");
+    }
 }
 
 /* Qwen's files give a sliding_window even where, as in the published models, no layer uses it. */

@@ -12,6 +12,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
 TENSOR = "model.layers.1.mlp.up_proj.weight"
+MISTRAL = {"architectures": ["MistralForCausalLM"]}
 
 
 @pytest.fixture
@@ -131,14 +132,13 @@ def test_truncated_json(copy, file):
         ({"rope_scaling": None, "rope_parameters": {"rope_type": "wavelet"}}, "wavelet"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": 1e-320}}, "factor"),
+        ({"rope_scaling": {"factor": 4}}, "rope_type"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM is not supported"),
         ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
-        (
-            {"architectures": ["MistralForCausalLM"], "layer_types": ["full_attention"]},
-            "layer_types",
-        ),
-        ({"architectures": ["MistralForCausalLM"], "sliding_window": 0}, "sliding_window"),
+        (MISTRAL | {"sliding_window": 8191, "layer_types": ["full_attention"]}, "layer_types"),
+        (MISTRAL | {"sliding_window": 0}, "sliding_window"),
         ({"hidden_act": "relu"}, "relu"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -208,3 +208,32 @@ def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_ranks(tmp_pat
     one, two = (choice["logprobs"]["token_logprobs"][1:] for choice in choices)
     assert one == pytest.approx(two, abs=0.01) and max(one) - min(one) > 0.2
     assert choices[0]["token_ids"] == choices[1]["token_ids"]
+
+
+SCALED = VARIANTS["llama3"].config["rope_parameters"]
+WINDOWS = ["full_attention", "sliding_attention"]
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "other"),
+    [
+        ("llama3", {}, {"rope_parameters": None, "rope_scaling": SCALED}),
+        ("llama3", {}, {"rope_scaling": {}}),
+        ("mistral", {"sliding_window": None}, {"sliding_window": 2048, "layer_types": WINDOWS}),
+    ],
+)
+def test_two_spellings_of_one_config(tiny_model, tmp_path, name, one, other):
+    answers = []
+    for change in one, other:
+        folder = shutil.copytree(tiny_model(name), tmp_path / "copy", dirs_exist_ok=True)
+        change_json(folder / "config.json", change)
+        answers.append(answer(folder))
+    assert answers[0] == answers[1]
+
+
+def test_linear_scaling_stretches_the_context(copy):
+    folder = copy()
+    change_json(folder / "config.json", {"max_position_embeddings": 32})
+    with Server(folder) as server:
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 4 * 32
+        assert server.complete([5] * 127, max_tokens=1)["usage"]["total_tokens"] == 128
