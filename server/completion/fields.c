@@ -18,10 +18,15 @@ struct field_reader {
     int32_t vocab_size;
 };
 
+/* Quotes around a number or a truth value are easy to overlook. */
+static const char *note_quotes(const cJSON *value) {
+    return cJSON_IsString(value) ? ", not a string" : "";
+}
+
 static bool read_switch(const struct field_reader *reader, const cJSON *value,
                         struct error *error) {
     *(bool *)reader->target = cJSON_IsTrue(value);
-    return cJSON_IsBool(value) || FAIL(error, "expected true or false");
+    return cJSON_IsBool(value) || FAIL(error, "expected true or false%s", note_quotes(value));
 }
 
 static bool read_integer(const struct field_reader *reader, const cJSON *value,
@@ -30,8 +35,8 @@ static bool read_integer(const struct field_reader *reader, const cJSON *value,
     int64_t number;
     if (!json_to_int64(value, &number) || (double)number < field->minimum ||
         (double)number > field->maximum) {
-        return FAIL(error, "expected a whole number from %.0f to %.0f", field->minimum,
-                    field->maximum);
+        return FAIL(error, "expected a whole number from %.0f to %.0f%s", field->minimum,
+                    field->maximum, note_quotes(value));
     }
     *(int32_t *)reader->target = (int32_t)number;
     return true;
@@ -47,14 +52,18 @@ static bool read_number(const struct field_reader *reader, const cJSON *value,
         return true;
     }
     bool above_zero = field->minimum == FLT_MIN;
-    return FAIL(error, "expected a number %s %g and at most %g",
-                above_zero ? "above" : "of at least", above_zero ? 0 : field->minimum,
-                field->maximum);
+    error_set(error, "expected a number %s %g", above_zero ? "above" : "of at least",
+              above_zero ? 0 : field->minimum);
+    if (field->maximum < FLT_MAX || number > field->maximum) {
+        error_set(error, "%s and at most %g", error->message, field->maximum);
+    }
+    return FAIL(error, "%s%s", error->message, note_quotes(value));
 }
 
 static bool read_seed(const struct field_reader *reader, const cJSON *value, struct error *error) {
     return json_to_int64(value, reader->target) ||
-           FAIL(error, "expected a whole number that fits in 64 bits with a sign");
+           FAIL(error, "expected a whole number that fits in 64 bits with a sign%s",
+                note_quotes(value));
 }
 
 static bool add_stop_string(struct buffer *stops, const cJSON *value, struct error *error) {

@@ -204,6 +204,8 @@ bool prompt_read_chat(struct prompt *prompt, cJSON *body, const struct served_mo
     *prompt = prompt_make(model, settings);
     struct buffer text = buffer_make(MAX_PROMPT_BYTES);
     bool ok = chat_render(model, settings, body, &text, refusal) &&
+              (text.length > 0 ||
+               REFUSE(refusal, "messages", "messages: the chat template made no text of them")) &&
               ((encode(prompt, buffer_text(&text), text.length, model, settings, &refusal->error) &&
                 truncate_ids(prompt, true, model, settings)) ||
                refuse_tokens(prompt, "messages", model, refusal));

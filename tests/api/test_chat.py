@@ -152,6 +152,12 @@ def test_the_templates_variables(hermes, fields, start):
     assert prompt_of(hermes, "hi", **fields).startswith(start)
 
 
+def test_a_template_that_writes_nothing_takes_the_blame(tiny_model, tmp_path):
+    (tmp_path / "empty.jinja").touch()
+    with CheckedServer(tiny_model("llama3"), "--chat-template", tmp_path / "empty.jinja") as server:
+        assert "chat template made no text" in server.refusal(PATH, {"messages": [USER]})["message"]
+
+
 def test_a_templates_own_exception_is_a_400(hermes):
     error = hermes.refusal(PATH, {"messages": [{"role": "robot", "content": ""}]})
     assert "No robots, please" in error["message"]

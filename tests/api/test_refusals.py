@@ -66,6 +66,8 @@ def test_null_unknown_and_harmless_fields_are_accepted(front, path):
         (TEXT, {"prompt": "x" * 300, "truncate_prompt_tokens": 256}, "maximum context length"),
         (TEXT, {"max_tokens": 254}, "leave 253"),
         (TEXT, {"max_tokens": 0}, "echo"),
+        (TEXT, {"max_tokens": "3"}, "not a string"),
+        (TEXT, {"temperature": "0.5"}, "at least 0, not a string"),
         (TEXT, {"min_tokens": 2}, "at most max_tokens"),
         (TEXT, {"truncate_prompt_tokens": 0}, "how many"),
         (TEXT, {"logit_bias": {VOCAB_SIZE: 1}}, "not a token id"),
