@@ -637,8 +637,11 @@ components:
           description: Parts are joined by line breaks. Only an assistant's content may be null.
           items:
             type: [object, string]
-            required: [text]
-            properties: {type: {const: text}, text: {type: string}}
+            anyOf:
+              - required: [text]
+                properties: {type: {enum: [text, input_text, output_text]}, text: {type: string}}
+              - required: [type, refusal]
+                properties: {type: {const: refusal}, refusal: {type: string}}
 
     Usage:
       type: object

@@ -19,11 +19,12 @@ static bool set_member(cJSON *object, const char *name, cJSON *value, struct err
 static bool join_parts(const cJSON *parts, struct buffer *text, struct error *error) {
     for (const cJSON *part = parts->child; part; part = part->next) {
         const char *type = json_get_string(part, "type");
-        if (type && strcmp(type, "text") != 0) {
+        if (type && !flags_is_one_of(type, "text|input_text|output_text|refusal", strncmp)) {
             return FAIL(error, "content of type '%.40s' is not supported; send text", type);
         }
+        const char *member = type && strcmp(type, "refusal") == 0 ? type : "text";
         const char *piece =
-            cJSON_IsString(part) ? part->valuestring : json_get_string(part, "text");
+            cJSON_IsString(part) ? part->valuestring : json_get_string(part, member);
         if (!piece) {
             return FAIL(error,
                         "expected parts of the form {\"type\": \"text\", \"text\": \"...\"}");

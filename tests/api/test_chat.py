@@ -97,6 +97,8 @@ def test_content_parts_are_the_same_as_a_string(front):
 
     assert prompt_of(front, parts("hi")) == prompt_of(front, "hi")
     assert prompt_of(front, parts("a", "b")) == prompt_of(front, "a\nb")
+    others = [{"type": "input_text", "text": "a"}, {"type": "refusal", "refusal": "b"}]
+    assert prompt_of(front, [USER | {"content": others}]) == prompt_of(front, "a\nb")
 
 
 def test_a_developer_is_the_system_to_a_template_that_knows_no_other(front):
