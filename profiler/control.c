@@ -71,6 +71,7 @@ static void on_planned(void *context, const struct plan *plan, int64_t since_ns)
     struct profiler *profiler = context;
     if (profiler->planned_step == profiler->taken_step) {
         profiler->step_began_ns = since_ns;
+        profiler->step_began_cpu_ns = clock_read_ns(CLOCK_PROCESS_CPUTIME_ID);
     }
     profiler->planned_step = plan->step;
     recording_on_planned(profiler, plan);
@@ -79,13 +80,17 @@ static void on_planned(void *context, const struct plan *plan, int64_t since_ns)
 static void on_taken(void *context, int64_t number) {
     struct profiler *profiler = context;
     struct step_span step = {number, profiler->step_began_ns, clock_now_ns()};
-    trace_open(
-        profiler->requests.ring,
-        &(struct trace_event){.start_ns = step.start_ns, .step = number, .kind = TRACE_IN_FLIGHT});
+    int64_t cpu_ns = clock_read_ns(CLOCK_PROCESS_CPUTIME_ID);
+    trace_open(profiler->requests.ring,
+               &(struct trace_event){.start_ns = step.start_ns,
+                                     .values = {cpu_ns - profiler->step_began_cpu_ns},
+                                     .step = number,
+                                     .kind = TRACE_IN_FLIGHT});
     trace_close(profiler->requests.ring, step.end_ns);
     profiler->requests.step = step;
     profiler->taken_step = number;
     profiler->step_began_ns = step.end_ns;
+    profiler->step_began_cpu_ns = cpu_ns;
     flight_on_taken(profiler, &step);
     if (profiler->recording.state == PROFILER_WRITING) {
         profiler_wake(profiler);

@@ -47,6 +47,7 @@ struct profiler {
     int64_t planned_step;
     int64_t taken_step;
     int64_t step_began_ns; /* of the oldest in flight */
+    int64_t step_began_cpu_ns;
     struct incident incident;
     int64_t quiet_until_ns; /* no trigger fires before this */
     int32_t snapshot_count; /* of requested ones that are being written */

@@ -47,7 +47,7 @@ enum trace_kind {
     TRACE_GPU_CLOCKS, /* trace_pair(SM MHz, memory MHz), NVML's reasons; never in a ring */
     /* The front. */
     TRACE_SCHEDULE,       /* sequences, tokens */
-    TRACE_IN_FLIGHT,      /* a step, while it is the oldest */
+    TRACE_IN_FLIGHT,      /* a step, while it is the oldest: the front's CPU time in ns */
     TRACE_PROCESS_OUTPUT, /* samples */
     TRACE_QUEUE,          /* running, waiting */
     TRACE_KV_CACHE,       /* blocks in use, preemptions so far */

@@ -9,8 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The kernel's files take microseconds to read, so only a step that lost this much pays for it. */
-static const int64_t NOTABLE_LOSS_NS = 200 * NS_PER_US;
+/* The kernel's files take microseconds to read, so only a step that lost this much pays for it.
+ * One turn of the front on the rank's core must count. */
+static const int64_t NOTABLE_LOSS_NS = 20 * NS_PER_US;
 
 /* The number after `label` in a file of the kernel's, or 0. */
 static int64_t read_number(int descriptor, const char *label) {

@@ -23,6 +23,7 @@ void write_in_flight(struct trace_writer *writer, const struct trace_event *even
     begin_span(writer, "step", format->name);
     place_span(writer, writer->source->description.pid, 0, event->start_ns, event->end_ns);
     put_value(&writer->output, "step", event->step);
+    put_field(&writer->output, ",\"cpu_us\":", event->values[0] / NS_PER_US);
     end_span(writer);
 }
 
