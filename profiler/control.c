@@ -59,6 +59,7 @@ static void on_ready(void *context) {
     struct profiler *profiler = context;
     struct error error;
     profiler->recording.nsight_report = 0;
+    profiler->requests.ranks_are_down = false;
     if (!profiler_command(profiler, COMMAND_WELCOME, &error)) {
         log_error("%s", error.message);
     }
@@ -103,6 +104,7 @@ static void on_failure(void *context, const struct engine_failure *failure) {
     recording_on_failure(profiler, failure);
     flight_on_failure(profiler, failure);
     profiler->taken_step = profiler->planned_step;
+    profiler->requests.ranks_are_down = true;
     counter_wait(&profiler->rings_returned, profiler->rings_lent, NO_DEADLINE);
 }
 

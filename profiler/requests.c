@@ -22,6 +22,7 @@ struct lane {
     uint32_t phase_first_step;
     int32_t phase_tokens;
     int64_t phase_max_gap_ns;
+    bool phase_is_restart;
 };
 
 struct request_trace {
@@ -46,13 +47,14 @@ static void emit(const struct lane *lane, struct buffer *cut, const struct trace
 
 static void emit_phase(const struct lane *lane, struct buffer *cut, int64_t end_ns) {
     uint32_t step = lane->record.last_step;
-    int32_t later_steps = lane->phase == TRACE_DECODE ? step - lane->phase_first_step : 0;
     int32_t gap_us = min_i64(lane->phase_max_gap_ns / NS_PER_US, INT32_MAX);
+    int64_t details = lane->phase == TRACE_DECODE
+                          ? trace_pair(step - lane->phase_first_step, gap_us)
+                          : lane->phase_is_restart;
     emit(lane, cut,
          &(struct trace_event){.start_ns = lane->phase_start_ns,
                                .end_ns = end_ns,
-                               .values = {trace_pair(lane->number, lane->phase_tokens),
-                                          trace_pair(later_steps, gap_us)},
+                               .values = {trace_pair(lane->number, lane->phase_tokens), details},
                                .step = step,
                                .kind = lane->phase});
 }
@@ -95,6 +97,7 @@ static void begin_phase(struct lane *lane, enum trace_kind phase, int64_t start_
     lane->phase_first_step = lane->trace->requests->step.number;
     lane->phase_tokens = 0;
     lane->phase_max_gap_ns = 0;
+    lane->phase_is_restart = lane->trace->requests->ranks_are_down;
 }
 
 static void note_token(struct lane *lane, int64_t now_ns) {

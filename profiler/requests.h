@@ -23,6 +23,7 @@ struct requests {
     void (*on_token)(void *context, const char *id, int64_t wait_ns);
     void *context;
     struct step_span step; /* whose output is being delivered */
+    bool ranks_are_down;   /* so a sequence loses its blocks to a restart */
     int32_t lane_count;
     LIST_HEAD(, request_trace) open;
 };

@@ -55,8 +55,8 @@ enum trace_kind {
     TRACE_REQUEST_PART, /* both values are bytes of the next kind's record */
     TRACE_REQUEST,
     TRACE_PREFILL,
-    TRACE_DECODE, /* trace_pair(steps before its last, longest gap in us) */
-    TRACE_PREEMPTED,
+    TRACE_DECODE,    /* trace_pair(steps before its last, longest gap in us) */
+    TRACE_PREEMPTED, /* whether by a restart of the ranks */
     TRACE_KIND_COUNT
 };
 

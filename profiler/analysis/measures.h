@@ -70,6 +70,7 @@ enum stall_cause {
     STALL_SLOW_STEP,
     STALL_KV_PRESSURE,
     STALL_BATCH_LIMIT,
+    STALL_RESTART,
     STALL_CAUSE_COUNT
 };
 

@@ -29,6 +29,7 @@ static const struct {
     [STALL_KV_PRESSURE] = {"kv_pressure",
                            "waiting for room in the KV cache, or recomputing after a preemption"},
     [STALL_BATCH_LIMIT] = {"batch_limit", "queued behind a full batch"},
+    [STALL_RESTART] = {"rank_failure", "waiting for failed ranks to restart, and recomputing"},
 };
 
 struct life {
@@ -39,6 +40,7 @@ struct life {
     double cause_ns[STALL_CAUSE_COUNT];
     int32_t preemptions;
     bool recomputing;
+    enum stall_cause recomputing_for;
     struct segment {
         struct interval at;
         enum part part;
@@ -129,12 +131,15 @@ static void follow(struct life *life, const struct request_span *span) {
         return;
     }
     bool has_decoded = life->part_ns[PART_DECODE] > 0;
-    if (!life->recomputing || span->part == REQUEST_PREEMPTED) {
+    if (!life->recomputing || (span->part == REQUEST_PREEMPTED && !span->is_restart)) {
         run(life, has_decoded ? PART_DECODE : PART_PREFILL, span->at.start_ns);
     }
+    if (span->part == REQUEST_PREEMPTED) {
+        life->preemptions++;
+        life->recomputing_for = span->is_restart ? STALL_RESTART : STALL_KV_PRESSURE;
+    }
     if (life->recomputing) {
-        life->preemptions += span->part == REQUEST_PREEMPTED;
-        life->cause_ns[STALL_KV_PRESSURE] += spend(life, PART_STALL, span->at.end_ns);
+        life->cause_ns[life->recomputing_for] += spend(life, PART_STALL, span->at.end_ns);
     } else if (span->part == REQUEST_PREFILL) {
         prefill(life, span);
     } else {
@@ -194,8 +199,8 @@ static void write_request(const struct measures *measures, const struct request_
     for (const struct request_span *span = whole + 1; is_part_of(front, whole, span); span++) {
         follow(&life, span);
     }
-    spend(&life, life.segment_count > 0 ? life.segments[life.segment_count - 1].part : PART_QUEUE,
-          whole->at.end_ns);
+    run(&life, life.segment_count > 0 ? life.segments[life.segment_count - 1].part : PART_QUEUE,
+        whole->at.end_ns);
 
     cJSON_AddStringToObject(row, "id", name_of(measures->set, whole->id));
     add_us(row, "start_us", whole->at.start_ns);

@@ -5,6 +5,7 @@
 
 /* Waking a rank that has fallen asleep is part of what a late plan costs. */
 #define MAX_WAKE_NS NS_PER_MS
+#define MIN_HANG_NS NS_PER_S
 
 enum {
     SIZE_CLASSES = 64,
@@ -70,6 +71,18 @@ static bool holds_up_streams(const struct measures *measures, const struct step 
            step->at.start_ns - step[-1].at.end_ns < measures->decode_step_ns;
 }
 
+/* A step that had not ended hangs if no rank had begun an operation for long. */
+static void find_hang(struct measures *measures, const struct step *step) {
+    int64_t moved_ns = step->at.start_ns;
+    ARRAY_FOR (trace, measures->set->traces) {
+        int64_t count = ARRAY_COUNT(trace->device);
+        moved_ns = max_i64(moved_ns, count > 0 ? trace->device.items[count - 1].at.start_ns : 0);
+    }
+    if (step->at.end_ns - moved_ns >= MIN_HANG_NS) {
+        add_stall(measures, STALL_SLOW_STEP, step, moved_ns, step->at.end_ns);
+    }
+}
+
 static void find_stalls(struct measures *measures, const struct step *step, double usual_ns) {
     struct interval at = step->at;
     if (step > measures->stepper->steps.items && steps_are_joined(step - 1, step)) {
@@ -114,7 +127,11 @@ bool stalls_measure(struct measures *measures) {
     }
     measures->decode_step_ns = median_ns > 0 ? median_ns : shortest_ns;
     ARRAY_FOR (step, trace->steps) {
-        find_stalls(measures, step, usual_ns[step->phase][size_class(step)]);
+        if (step->is_open) {
+            find_hang(measures, step);
+        } else {
+            find_stalls(measures, step, usual_ns[step->phase][size_class(step)]);
+        }
     }
     return !measures->stalls.bytes.failed;
 }

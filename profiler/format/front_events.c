@@ -64,6 +64,8 @@ void write_decode(struct trace_writer *writer, const struct trace_event *event,
 void write_preempted(struct trace_writer *writer, const struct trace_event *event,
                      const struct event_format *format) {
     begin_phase(writer, event, format->name, event->start_ns, event->end_ns);
+    put_text(&writer->output, "\"reason\":");
+    put_text(&writer->output, event->values[1] ? "\"restart\"" : "\"kv_cache\"");
     end_span(writer);
 }
 

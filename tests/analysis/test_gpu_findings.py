@@ -226,3 +226,16 @@ def test_whole_steps_are_not_held_against_the_ceilings(tmp_path):
     trace = {"rankscope": {"detail": "op"}, "deviceProperties": [device], "traceEvents": events}
     analysis = analyze(save(tmp_path, [trace]))
     assert analysis["findings"] == [] and "collectives count as compute" in analysis["summary"]
+
+
+def test_a_slow_step_of_whole_steps_blames_no_rank(tmp_path):
+    """Each rank's one span holds its wait for the other."""
+    events, start = [], 0
+    for step in range(1, 9):
+        duration = 500_000 if step == 6 else 1000
+        events.append(span("user_annotation", "execute_context_0(0)_generation_1(1)", start, 10))
+        events.append(span("kernel", "forward", start, duration))
+        start += duration
+    trace = {"rankscope": {"detail": "op"}, "traceEvents": events}
+    traces = [trace | {"distributedInfo": {"rank": rank, "world_size": 2}} for rank in (0, 1)]
+    assert blamed(analyze(save(tmp_path, traces))) == [("slow_step", None, None)]

@@ -17,8 +17,8 @@ import warnings
 from pathlib import Path
 
 import pytest
-from support.processes import SMALL, frozen, rank_pids, wait_until
-from support.profiles import status
+from support.processes import SMALL, frozen, kill_rank, rank_pids, wait_until
+from support.profiles import status, succeed
 from support.server import Server
 from support.streams import connect
 from support.traces import analyze, findings, rankscope, read_trace
@@ -236,6 +236,33 @@ def test_a_rank_that_is_stopped_while_it_awaits_its_plan_is_not_the_fronts_fault
     worst = analysis["findings"][0]
     assert worst["kind"] == "slow_step" and "between two operations" in str(worst["evidence"])
     assert all(f["cost_us"] < 0.5 * pause_us for f in findings(analysis, "host_starved"))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@undisturbed
+def test_a_snapshot_of_a_hang_names_the_rank_and_not_the_link(two_ranks, rank):
+    pid = rank_pids(two_ranks)[rank]
+    with streaming(two_ranks), frozen(pid):
+        time.sleep(2)
+        analysis = analyze(succeed(two_ranks, "/snapshot_profile", {"seconds": 1})["directory"])
+    worst = analysis["findings"][0]
+    assert (worst["kind"], worst["cause"], worst["rank"]) == ("slow_step", "hang", rank)
+    assert analysis["ranks"][1 - rank]["breakdown"]["wait_us"] > 0.9 * worst["cost_us"] > 1e6
+    assert of_the_server(analysis) == []
+
+
+@undisturbed
+def test_a_restart_is_not_taken_for_a_small_kv_cache(serve):
+    with serve(EVEN) as server, streaming(server):
+        pid = rank_pids(server)[0]
+        with frozen(pid):
+            time.sleep(1)
+            kill_rank(server, 0)
+        await_steps(server)
+        analysis = analyze(succeed(server, "/snapshot_profile", {"seconds": 600})["directory"])
+    (request,) = analysis["requests"]["slowest"]
+    assert (request["cause"], request["preemptions"]) == ("rank_failure", 1)
+    assert not findings(analysis, "kv_pressure")
 
 
 @undisturbed

@@ -176,7 +176,7 @@ def test_a_failure_shows_where_each_rank_was_and_saves_the_recording(tiny_model)
             assert profile.kernels(1)[0]["args"]["step"] == 1
         assert len(record(server).steps) == 3
         (request,) = select(snapshot(server, seconds=600).front, name="preempted")
-        assert request["dur"] > 0
+        assert request["dur"] > 0 and request["args"] == {"reason": "restart"}
 
 
 def test_a_full_ring_gives_its_newest_half_minute_at_100_steps_a_second(tiny_model, tmp_path):

@@ -13,9 +13,9 @@ void find_kv_pressure(const struct measures *measures, struct findings *findings
     int64_t preemptions = 0;
     struct interval longest = {NONE, NONE};
     ARRAY_FOR (span, front->requests) {
-        preemptions += span->part == REQUEST_PREEMPTED;
-        if (span->part == REQUEST_PREEMPTED && length_ns(span->at) > length_ns(longest)) {
-            longest = span->at;
+        if (span->part == REQUEST_PREEMPTED && !span->is_restart) {
+            preemptions++;
+            longest = length_ns(span->at) > length_ns(longest) ? span->at : longest;
         }
     }
     if (preemptions == 0 && !is_notable(measures, held.time_ns, MIN_SHARE)) {

@@ -15,18 +15,24 @@ static void consider(struct suspect *worst, struct suspect suspect) {
 }
 
 /* The longest stretch of the stall that a rank spent on one thing, other than waiting for a peer.
- */
+ * A whole layer or step holds such waits, so on several ranks it is evidence of nothing. */
 static struct suspect find_suspect(const struct measures *measures, struct interval stall) {
     struct suspect worst = {0};
     for (int32_t index = 0; index < measures->set->rank_count; index++) {
         const struct rank_measures *rank = &measures->ranks[index];
+        bool hides_waits = rank->trace->is_coarse && rank->trace->world_size > 1;
         int64_t until_ns = stall.start_ns;
         ARRAY_FOR (span, rank->trace->device) {
             struct interval idle = {until_ns, span->at.start_ns};
             struct interval busy = {wait_of(span).end_ns, span->at.end_ns};
             consider(&worst, (struct suspect){rank, NULL, length_ns(intersect(idle, stall))});
-            consider(&worst, (struct suspect){rank, span, length_ns(intersect(busy, stall))});
+            if (!hides_waits) {
+                consider(&worst, (struct suspect){rank, span, length_ns(intersect(busy, stall))});
+            }
             until_ns = max_i64(until_ns, span->at.end_ns);
+        }
+        if (rank->trace->is_cpu) { /* a GPU reports a step's work only once it has ended */
+            consider(&worst, (struct suspect){rank, NULL, stall.end_ns - until_ns});
         }
     }
     return worst;
@@ -61,12 +67,15 @@ void find_slow_steps(const struct measures *measures, struct findings *findings)
     }
     struct suspect suspect = find_suspect(measures, worst->at);
     bool is_known = suspect.rank && suspect.time_ns >= length_ns(worst->at) / 2;
-    struct finding finding = {is_known ? suspect.rank->trace->rank : NONE, NULL, cost_ns,
-                              worst->at.start_ns,
+    struct finding finding = {is_known ? suspect.rank->trace->rank : NONE,
+                              worst->step->is_open ? "hang" : NULL, cost_ns, worst->at.start_ns,
                               "Look at that moment in the host's logs: a stop signal or a "
                               "debugger, swapping, a burst of other "
                               "load, or a first use that loads or compiles something."};
-    finding_add(findings, finding, "Step %d took %s longer than others of its size.",
+    finding_add(findings, finding,
+                worst->step->is_open
+                    ? "Step %d hung: it had not moved for %s when the profile ended."
+                    : "Step %d took %s longer than others of its size.",
                 worst->step->number, DURATION(length_ns(worst->at)));
     if (count > 1) {
         finding_add_evidence(findings, "It is the worst of %lld such steps.", (long long)count);
@@ -77,7 +86,11 @@ void find_slow_steps(const struct measures *measures, struct findings *findings)
             suspect.span ? "in one call of " : "between two operations",
             suspect.span ? SHORT_NAME(name_of(measures->set, suspect.span->name)) : "");
     } else {
-        finding_add_evidence(findings, "No one operation took even half of that time.");
+        finding_add_evidence(
+            findings,
+            measures->stepper->is_coarse
+                ? "The profile has whole layers or steps, so it does not show which rank was late."
+                : "No one operation took even half of that time.");
     }
     describe_thread(findings, is_known ? suspect.rank->trace : measures->stepper,
                     worst->step->number);

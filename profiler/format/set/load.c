@@ -88,6 +88,8 @@ static void add_kernel(struct loader *loader) {
         span.kind = DEVICE_COLLECTIVE;
         span.group = add_name(loader, EVENT_ARG(event, "Process Group Name"));
         span.sequence = small_integer(EVENT_ARG(event, "Seq"), NONE);
+        span.is_open = EVENT_ARG(event, "open").length > 0;
+        span.wait_ns = span.is_open ? length_ns(span.at) : 0; /* unless every rank is found in it */
         span.bytes =
             amount(EVENT_ARG(event, "In msg nelems")) * element_bytes(EVENT_ARG(event, "dtype"));
     } else {
@@ -127,6 +129,7 @@ static void add_host(struct loader *loader) {
         step.cpu_ns = slice_duration_ns(EVENT_ARG(event, "cpu_us"), NONE);
         step.run_queue_ns = slice_duration_ns(EVENT_ARG(event, "run_queue_us"), 0);
         step.throttled_ns = slice_duration_ns(EVENT_ARG(event, "throttled_us"), 0);
+        step.is_open = EVENT_ARG(event, "open").length > 0;
         ARRAY_APPEND(loader->trace->steps, &step);
         return;
     }
@@ -144,6 +147,7 @@ static void add_request(struct loader *loader) {
         .at = loader->at,
         .lane = thread_of(loader),
         .tokens = token_count(EVENT_ARG(event, "tokens")),
+        .is_restart = SLICE_IS(EVENT_ARG(event, "reason"), "restart"),
         .id = add_name(loader, EVENT_ARG(event, "id")),
         .choice = small_integer(EVENT_ARG(event, "choice"), 0),
         .prompt_tokens = token_count(EVENT_ARG(event, "prompt_tokens")),

@@ -241,7 +241,10 @@ static void correct_skews(struct trace_set *set) {
 }
 
 static void note_waits(void *context, const struct participant *participants, int32_t count) {
-    (void)context;
+    const struct trace_set *set = context;
+    if (participants->span->is_open && count < set->rank_count) {
+        return; /* they are all still waiting for one that has not come */
+    }
     const struct participant *last = participants;
     for (const struct participant *each = participants; each < participants + count; each++) {
         last = each->span->at.start_ns > last->span->at.start_ns ? each : last;
@@ -273,5 +276,5 @@ bool trace_set_load(struct trace_set *set, const char *const *paths, int32_t pat
     }
     correct_skews(set);
     return start_at_zero(set, error) &&
-           (collectives_match(set, note_waits, NULL) || FAIL_MEMORY(error));
+           (collectives_match(set, note_waits, set) || FAIL_MEMORY(error));
 }

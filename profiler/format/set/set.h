@@ -35,6 +35,7 @@ struct device_span {
     uint8_t kind;
     bool is_custom : 1; /* a collective that only its name gives away, and is no NCCL kernel */
     bool is_extra : 1;  /* one more kernel of a call that another stands for */
+    bool is_open : 1;   /* a collective that had not ended when the trace did */
 };
 
 static inline double flops_of(const struct device_span *span) {
@@ -70,6 +71,7 @@ struct step {
     int32_t number;
     int32_t prefill_tokens, decode_tokens;
     enum phase phase;
+    bool is_open; /* it had not ended when the trace did */
 };
 
 enum request_part {
@@ -87,8 +89,9 @@ struct request_span {
     struct interval at;
     enum request_part part;
     uint32_t lane;
-    int32_t tokens; /* of REQUEST_PREFILL */
-    uint32_t id;    /* this and the rest: of REQUEST_WHOLE */
+    int32_t tokens;  /* of REQUEST_PREFILL */
+    bool is_restart; /* of REQUEST_PREEMPTED: the ranks failed, and the KV cache was not short */
+    uint32_t id;     /* this and the rest: of REQUEST_WHOLE */
     int32_t choice, prompt_tokens, output_tokens, first_step;
 };
 
