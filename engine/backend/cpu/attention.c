@@ -107,10 +107,8 @@ static void gather_tile(const struct attention_job *job, const struct attention_
     for (int32_t row = 0; row < task->rows; row++) {
         tile->positions[row] = position + (task->first_query + row) / group_size(cpu);
         tile->oldest[row] = oldest_seen(cpu, tile->positions[row]);
-        const float *query = place_of(cpu, task, row, job->qkv);
-        for (int32_t element = 0; element < cpu->options.shape.head_size; element++) {
-            tile->queries[element][row] = query[element];
-        }
+        memcpy(tile->queries[row], place_of(cpu, task, row, job->qkv),
+               cpu->options.shape.head_size * sizeof(float));
     }
 }
 

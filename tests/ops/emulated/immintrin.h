@@ -7,6 +7,7 @@
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/set1.h>
 
 /* SIMDe 0.7.2 gives this alias the wrong arguments. */

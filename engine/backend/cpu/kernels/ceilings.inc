@@ -25,7 +25,7 @@ static float stream(const void *memory, int64_t bytes) {
 #endif
 
 /* Each of a tile's sums feeds itself, so that nothing can be hoisted out of the loop. */
-#define DEFINE_SATURATE(name, vector, input_bytes, accumulate)                                     \
+#define DEFINE_SATURATE(name, vector, input_bytes, update)                                         \
     static float name(int64_t flops) {                                                             \
         vector sums[TILE_ROWS * TILE_VECTORS];                                                     \
         UNROLL                                                                                     \
@@ -36,7 +36,7 @@ static float stream(const void *memory, int64_t bytes) {
         for (; flops > 0; flops -= 2 * sizeof sums / (input_bytes)) {                              \
             UNROLL                                                                                 \
             for (size_t chain = 0; chain < COUNT_OF(sums); chain++) {                              \
-                accumulate(sums[chain], sums[chain], factor);                                      \
+                update(sums[chain], sums[chain], factor);                                          \
             }                                                                                      \
         }                                                                                          \
         floats total = splat(0);                                                                   \

@@ -80,7 +80,7 @@ struct attention_tile {
     int32_t rows;
     int32_t positions[TILE_ROWS];
     int32_t oldest[TILE_ROWS]; /* the first position that each sees */
-    float queries[MAX_HEAD_SIZE][TILE_ROWS];
+    float queries[TILE_ROWS][MAX_HEAD_SIZE];
 };
 
 /* What a query has of some tokens, as floats: its largest score, which is minus infinity where it

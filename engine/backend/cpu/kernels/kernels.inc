@@ -5,11 +5,14 @@
  *   TILE_VECTORS         the register tile's width; TILE_ROWS times this are its accumulators
  *   MULTIPLY_ADD         a * b + sum, on vectors
  *   MULTIPLY_ADD_PAIRS   optionally, the same on pairs of bfloat16, adding both products
+ *   LARGER               optionally, a > b ? a : b, on vectors
  *   ACCUMULATE           optionally, MULTIPLY_ADD in place
  *   ACCUMULATE_QUADS     optionally, sum += four products of an unsigned and a signed byte */
 #include "engine/backend/cpu/kernels/kernels.h"
 
 #include "engine/backend/cpu/kernels/vector.inc"
+
+#include "engine/backend/cpu/kernels/tile.inc"
 
 #include "engine/backend/cpu/kernels/panel.inc"
 

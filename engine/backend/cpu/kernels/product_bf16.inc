@@ -42,10 +42,15 @@ static void bf16_unpack_weights(const void *block, int32_t column, float *values
     }
 }
 
-/* `input` is in the tile's first row. */
-INLINE void multiply_pair(int rows, int vectors, const bf16_input *input, const bf16_pair *weights,
-                          floats sums[][PANEL_VECTORS]) {
+/* Adds the products of two inputs of each row; `input` is in the tile's first. */
 #ifdef MULTIPLY_ADD_PAIRS
+enum {
+    WIDENED_BLOCK_BYTES = 0
+};
+
+INLINE void multiply_pair(int rows, int vectors, enum turn turn, const bf16_input *input,
+                          const bf16_pair *weights, floats *widened, tile_sums sums) {
+    (void)turn, (void)widened;
     UNROLL
     for (int row = 0; row < rows; row++) {
         bf16_pair pair;
@@ -56,58 +61,52 @@ INLINE void multiply_pair(int rows, int vectors, const bf16_input *input, const 
                 (words){0} + pair, load(weights + vector * LANES), sums[row][vector]);
         }
     }
+}
 #else
+/* Making floats of the weights takes the same ports as multiplying them, and a seventh of their
+ * time. So of many tiles, only the first does it. */
+enum {
+    WIDENED_BLOCK_BYTES = 2 * sizeof(struct bf16_weights)
+};
+
+INLINE void multiply_pair(int rows, int vectors, enum turn turn, const bf16_input *input,
+                          const bf16_pair *weights, floats *widened, tile_sums sums) {
     UNROLL
-    for (int half = 0; half < 2; half++) {
+    for (int half = 0; half < 2; half++, widened += vectors) {
         OPAQUE(weights); /* loading again is free; a register to keep the pairs in is not */
         floats columns[PANEL_VECTORS];
         UNROLL
         for (int vector = 0; vector < vectors; vector++) {
-            columns[vector] = load_half(weights + vector * LANES, half);
-        }
-        UNROLL
-        for (int row = 0; row < rows; row++) {
-            floats value = splat(input[row * BLOCK_INPUTS + half]);
-            UNROLL
-            for (int vector = 0; vector < vectors; vector++) {
-                ACCUMULATE(sums[row][vector], value, columns[vector]);
+            columns[vector] =
+                turn == LATER_OF_MANY ? widened[vector] : load_half(weights + vector * LANES, half);
+            if (turn == FIRST_OF_MANY) {
+                widened[vector] = columns[vector];
             }
         }
+        accumulate_tile(rows, vectors, input + half, BLOCK_INPUTS, columns, sums);
     }
-#endif
 }
+#endif
 
-INLINE void bf16_multiply_tile_of(int rows, int vectors, const struct tile *tile) {
-    float *stored = tile->sums;
-    floats sums[TILE_ROWS][PANEL_VECTORS];
-    UNROLL
-    for (int row = 0; row < rows; row++) {
-        UNROLL
-        for (int vector = 0; vector < vectors; vector++) {
-            sums[row][vector] =
-                tile->resume ? load(stored + row * PANEL_WIDTH + vector * LANES) : splat(0);
-        }
-    }
+INLINE void bf16_multiply_tile_of(int rows, int vectors, enum turn turn, const struct tile *tile) {
+    tile_sums sums;
+    load_tile(rows, vectors, tile->resume ? tile->sums : NULL, PANEL_WIDTH, sums);
     const struct bf16_inputs *inputs = tile->input;
     const bf16_pair *weights = (const bf16_pair *)tile->weights + tile->first_vector * LANES;
+    floats *widened = tile->widened;
     uintptr_t fetch = tile->fetch;
     int64_t fetch_step = divide_up(tile->fetch_bytes, BLOCK_PAIRS);
     for (int32_t block = 0; block < tile->blocks; block++, inputs += TILE_ROWS) {
         const bf16_input *input = (const bf16_input *)inputs;
         for (int pair = 0; pair < BLOCK_PAIRS; pair++) {
-            fetch_vectors(fetch, vectors);
-            multiply_pair(rows, vectors, input + 2 * pair, weights, sums);
+            fetch_vectors(fetch, vectors, turn);
+            multiply_pair(rows, vectors, turn, input + 2 * pair, weights, widened, sums);
+            widened += 2 * vectors;
             weights += PANEL_WIDTH;
             fetch += fetch_step;
         }
     }
-    UNROLL
-    for (int row = 0; row < rows; row++) {
-        UNROLL
-        for (int vector = 0; vector < vectors; vector++) {
-            store(stored + row * PANEL_WIDTH + vector * LANES, sums[row][vector]);
-        }
-    }
+    store_tile(rows, vectors, sums, tile->sums, PANEL_WIDTH);
 }
 
 static __attribute__((noinline)) void bf16_multiply_tile(const struct tile *tile) {
@@ -116,6 +115,6 @@ static __attribute__((noinline)) void bf16_multiply_tile(const struct tile *tile
 
 static void bf16_multiply_panel(const struct panel_product *product) {
     multiply_panel((struct product_type){sizeof(struct bf16_inputs), sizeof(struct bf16_weights),
-                                         bf16_multiply_tile},
+                                         WIDENED_BLOCK_BYTES, bf16_multiply_tile},
                    product);
 }

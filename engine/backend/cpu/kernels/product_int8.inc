@@ -30,15 +30,19 @@ INLINE float largest_magnitude(const float *values, int count) {
     return magnitude;
 }
 
-INLINE void quantize(const float *values, float scale, int8_t *levels) {
+/* Returns the sum of the levels. */
+INLINE int32_t quantize(const float *restrict values, float scale, int8_t *restrict levels) {
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     float inverse = scale >= FLT_MIN ? 1 / scale : 0;
+    uint32_t total = 0;
     for (int index = 0; index < BLOCK_INPUTS; index++) {
         float shifted = values[index] * inverse + rounder;
         uint32_t bits;
         memcpy(&bits, &shifted, sizeof bits);
         levels[index] = (int8_t)bits;
+        total += bits;
     }
+    return (int16_t)total;
 }
 
 /* Without VNNI, two neighbouring products are first added in 16 bits. So the scale also keeps the
@@ -52,12 +56,7 @@ static void int8_pack_input(const float *values, void *block) {
         bounded[BLOCK_INPUTS + pair] = values[2 * pair] + values[2 * pair + 1];
     }
     inputs->scale = largest_magnitude(bounded, COUNT_OF(bounded)) / LARGEST_LEVEL;
-    quantize(bounded, inputs->scale, inputs->levels);
-    int32_t total = 0;
-    for (int index = 0; index < BLOCK_INPUTS; index++) {
-        total += inputs->levels[index];
-    }
-    inputs->start = -WEIGHT_ZERO * total;
+    inputs->start = -WEIGHT_ZERO * quantize(values, inputs->scale, inputs->levels);
 }
 
 static void int8_pack_weights(const uint16_t *values, int32_t column, void *block) {
@@ -123,7 +122,7 @@ INLINE void multiply_quad(int rows, int vectors, const struct int8_inputs *input
 }
 
 /* The registers hold one block's integer sums; the scaled totals stay in memory. */
-INLINE void int8_multiply_tile_of(int rows, int vectors, const struct tile *tile) {
+INLINE void int8_multiply_tile_of(int rows, int vectors, enum turn turn, const struct tile *tile) {
     const struct int8_inputs *inputs = tile->input;
     const struct int8_weights *weights = tile->weights;
     int32_t first_vector = tile->first_vector;
@@ -144,7 +143,7 @@ INLINE void int8_multiply_tile_of(int rows, int vectors, const struct tile *tile
         }
         NO_UNROLL
         for (int64_t quad = 0; quad < BLOCK_QUADS; quad++) {
-            fetch_vectors(fetch, vectors);
+            fetch_vectors(fetch, vectors, turn);
             multiply_quad(rows, vectors, inputs, quad, weights->quads[quad][first_vector * LANES],
                           sums);
             fetch += fetch_step;
@@ -167,7 +166,7 @@ static __attribute__((noinline)) void int8_multiply_tile(const struct tile *tile
 }
 
 static void int8_multiply_panel(const struct panel_product *product) {
-    multiply_panel((struct product_type){sizeof(struct int8_inputs), sizeof(struct int8_weights),
+    multiply_panel((struct product_type){sizeof(struct int8_inputs), sizeof(struct int8_weights), 0,
                                          int8_multiply_tile},
                    product);
 }

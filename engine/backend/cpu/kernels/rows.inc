@@ -39,19 +39,10 @@ INLINE float largest(const float *values, int32_t count) {
         for (int chain = 0; chain < CHAINS; chain++) {
             int32_t at = first + chain * LANES;
             floats next = at < count ? load_up_to(values + at, count - at, -INFINITY) : best[chain];
-            best[chain] = choose((words)(next > best[chain]), next, best[chain]);
+            best[chain] = larger(next, best[chain]);
         }
     }
-    UNROLL
-    for (int chain = 1; chain < CHAINS; chain++) {
-        best[0] = choose((words)(best[chain] > best[0]), best[chain], best[0]);
-    }
-    float max = -INFINITY;
-    UNROLL
-    for (int lane = 0; lane < LANES; lane++) {
-        max = best[0][lane] > max ? best[0][lane] : max;
-    }
-    return max;
+    return largest_lane(larger(larger(best[0], best[1]), larger(best[2], best[3])));
 }
 
 static int32_t argmax(const float *values, int32_t count) {

@@ -13,32 +13,6 @@
  * register nor folds arithmetic on it. */
 #define OPAQUE(value) __asm__ volatile("" : "+r"(value))
 
-#ifndef ACCUMULATE
-#define ACCUMULATE(sum, a, b) ((sum) = MULTIPLY_ADD(a, b, sum))
-#endif
-
-/* Calls `function(rows, ...)` with `rows` as a constant, so that its sums stay in registers. */
-#define WITH_CONSTANT_ROWS(rows, function, ...)                                                    \
-    switch (rows) {                                                                                \
-    case 1:                                                                                        \
-        function(1, __VA_ARGS__);                                                                  \
-        break;                                                                                     \
-    case 2:                                                                                        \
-        function(2, __VA_ARGS__);                                                                  \
-        break;                                                                                     \
-    case 3:                                                                                        \
-        function(3, __VA_ARGS__);                                                                  \
-        break;                                                                                     \
-    case 4:                                                                                        \
-        function(4, __VA_ARGS__);                                                                  \
-        break;                                                                                     \
-    case 5:                                                                                        \
-        function(5, __VA_ARGS__);                                                                  \
-        break;                                                                                     \
-    default:                                                                                       \
-        function(TILE_ROWS, __VA_ARGS__);                                                          \
-    }
-
 typedef float floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef uint32_t words __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t integers __attribute__((vector_size(LANES * sizeof(float))));
@@ -56,21 +30,34 @@ INLINE floats splat(float value) {
     return value - (floats){0};
 }
 
+/* A call of memcpy in a loop, even one that is never made, would keep the loop's vectors in memory.
+ */
+INLINE void copy_lanes(float *restrict to, const float *restrict from, int32_t count) {
+    NO_UNROLL
+    for (int32_t lane = 0; lane < count; lane++) {
+        OPAQUE(from);
+        to[lane] = from[lane];
+    }
+}
+
 /* The last vector of a run: lanes from `count` on are `filler`, and are not read or written. */
 INLINE floats load_up_to(const float *memory, int32_t count, float filler) {
-    if (count >= LANES) {
+    if (__builtin_expect(count >= LANES, true)) {
         return load(memory);
     }
-    floats values = splat(filler);
-    memcpy(&values, memory, count * sizeof(float));
-    return values;
+    float lanes[LANES];
+    store(lanes, splat(filler));
+    copy_lanes(lanes, memory, count);
+    return load(lanes);
 }
 
 INLINE void store_up_to(float *memory, int32_t count, floats values) {
-    if (count >= LANES) {
+    if (__builtin_expect(count >= LANES, true)) {
         store(memory, values);
-    } else if (count > 0) {
-        memcpy(memory, &values, count * sizeof(float));
+    } else {
+        float lanes[LANES];
+        store(lanes, values);
+        copy_lanes(memory, lanes, count);
     }
 }
 
@@ -95,24 +82,48 @@ INLINE floats choose(words mask, floats if_set, floats if_clear) {
     return (floats)((mask & (words)if_set) | (~mask & (words)if_clear));
 }
 
+/* `b`, where either is a NaN. */
+INLINE floats larger(floats a, floats b) {
+#ifdef LARGER
+    return LARGER(a, b);
+#else
+    return choose((words)(a > b), a, b);
+#endif
+}
+
+/* `distance` is a power of two. The compiler makes one shuffle of this. */
+INLINE floats swap_lanes(floats values, int distance) {
+    floats swapped = values;
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++) {
+        swapped[lane] = values[lane ^ distance];
+    }
+    return swapped;
+}
+
 INLINE float sum_lanes(floats values) {
     UNROLL
-    for (int width = LANES / 2; width > 0; width /= 2) {
-        UNROLL
-        for (int lane = 0; lane < width; lane++) {
-            values[lane] += values[lane + width];
-        }
+    for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        values += swap_lanes(values, distance);
+    }
+    return values[0];
+}
+
+INLINE float largest_lane(floats values) {
+    UNROLL
+    for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        values = larger(swap_lanes(values, distance), values);
     }
     return values[0];
 }
 
 /* exp(x) = 2^n exp(r), with r within ln(2) / 2 and its series to the sixth power. The relative
- * error is about 2e-7. Below -87, which is near the least normal float, the result is exactly 0. */
+ * error is about 2e-7. Below -87, which is near the least normal float, the result is exactly 0.
+ * `x` must not pass 88. */
 INLINE floats exponential(floats x) {
     const float rounder = 0x1.8p23f;   /* adding it leaves the nearest integer in the low bits */
     const float ln2_head = 0x1.63p-1f; /* short, so that n times it is exact */
     const float ln2_tail = M_LN2 - ln2_head;
-    x = choose((words)(x > 88), splat(88), x);
     floats shifted = MULTIPLY_ADD(x, splat(M_LOG2E), splat(rounder));
     floats n = shifted - rounder;
     floats r = MULTIPLY_ADD(n, splat(-ln2_tail), MULTIPLY_ADD(n, splat(-ln2_head), x));

@@ -4,20 +4,28 @@
 #define LANES 8
 #define TILE_VECTORS 2
 #define MULTIPLY_ADD _mm256_fmadd_ps
+#define LARGER _mm256_max_ps
 
 /* A tile fills all 16 registers. Unless each sum is updated in place, and constants stay in memory,
- * the compiler spills, which costs a third of the speed. */
-#define ACCUMULATE(sum, a, b)                                                                      \
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+ * the compiler spills, which costs a third of the speed. So it does where the assembly's operand is
+ * an array's element, which is why these are functions. */
+static inline __m256 accumulate(__m256 sum, __m256 a, __m256 b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
 
-static const __v16hi ONES = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+static inline __v8si accumulate_quads(__v8si sum, __v8si weights, __v8si levels) {
+    static const __v16hi ones = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    __asm__ volatile("vpmaddubsw %2, %1, %%ymm15\n\t"
+                     "vpmaddwd %3, %%ymm15, %%ymm15\n\t"
+                     "vpaddd %%ymm15, %0, %0"
+                     : "+x"(sum)
+                     : "x"(weights), "x"(levels), "m"(ones)
+                     : "xmm15");
+    return sum;
+}
 
-#define ACCUMULATE_QUADS(sum, weights, levels)                                                     \
-    __asm__ volatile("vpmaddubsw %2, %1, %%ymm15\n\t"                                              \
-                     "vpmaddwd %3, %%ymm15, %%ymm15\n\t"                                           \
-                     "vpaddd %%ymm15, %0, %0"                                                      \
-                     : "+x"(sum)                                                                   \
-                     : "x"(weights), "x"(levels), "m"(ONES)                                        \
-                     : "xmm15")
+#define ACCUMULATE(sum, a, b) ((sum) = accumulate(sum, a, b))
+#define ACCUMULATE_QUADS(sum, weights, levels) ((sum) = accumulate_quads(sum, weights, levels))
 
 #include "engine/backend/cpu/kernels/kernels.inc"

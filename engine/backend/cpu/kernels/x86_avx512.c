@@ -4,6 +4,7 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define MULTIPLY_ADD _mm512_fmadd_ps
+#define LARGER _mm512_max_ps
 #define ACCUMULATE_QUADS(sum, weights, levels)                                                     \
     ((sum) = (integers)((words)(sum) +                                                             \
                         (words)_mm512_madd_epi16(                                                  \

@@ -4,6 +4,7 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define MULTIPLY_ADD _mm512_fmadd_ps
+#define LARGER _mm512_max_ps
 #define ACCUMULATE_QUADS(sum, weights, levels)                                                     \
     ((sum) = (integers)_mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(weights), (__m512i)(levels)))
 
