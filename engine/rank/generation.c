@@ -223,6 +223,7 @@ static void note_ready(struct generation *generation, int32_t rank, const struct
     if (++generation->ready_count == generation->rank_count && !generation->inquiring) {
         generation->phase = GENERATION_RUNNING;
         generation->waited_ns = 0;
+        set_tick(generation, 0); /* so that the first step does not inherit part of a tick */
     }
 }
 
