@@ -18,7 +18,7 @@ from support.server import BINARY
 NEAR, FAR = "192.0.2.1", "192.0.2.2"  # of a range that is kept for examples
 CLOCK_LEAD_S = 1000
 CLONE_NEWNET = 0x40000000
-LOOPBACK = "--mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+LOOPBACK = "--mca btl tcp,self --mca btl_tcp_if_include lo"
 MPI_MODULE = BINARY.parent / "rankscope-mpi.so"
 needs_mpi = pytest.mark.skipif(not MPI_MODULE.exists(), reason="the MPI module is not built")
 
