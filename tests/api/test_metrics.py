@@ -83,7 +83,7 @@ def test_a_hang_up_ends_running_and_waiting_choices_and_frees_their_blocks(serve
     with frozen(pid):
         connection = connect(server)
         connection.request("POST", "/v1/completions", json.dumps(body))
-        creep(pid, lambda: added("vllm:generation_tokens_total") > 0, "tokens flow")
+        creep(server, pid, lambda: added("vllm:generation_tokens_total") > 0, "tokens flow")
         assert (added(RUNNING), added(WAITING)) == (1, 1) and 0 < added(KV_USAGE) < 1
         connection.close()
         wait_until(lambda: added(ended("abort")) == 2, "the hang-up is seen")

@@ -42,7 +42,7 @@ def test_streams_go_on_after_each_death(tiny_model, flags):
             victim = pids[death % len(pids)]
             with frozen(victim):
                 streams += [Stream(server, body) for body in bodies]
-                creep(victim, lambda: streams[-1].events, "the newest stream flows")  # noqa: B023
+                creep(server, victim, lambda: streams[-1].events, "the newest flows")  # noqa: B023
                 os.kill(victim, signal_number)
             wait_until(lambda: not any(map(is_alive, pids)), "the ranks end")  # noqa: B023
             cause = f"rank {death % len(pids)} (pid {victim}) was ended by signal {signal_number:d}"
@@ -73,12 +73,12 @@ def test_while_the_ranks_are_away_health_is_503_and_requests_wait(tiny_model, tm
 
 
 def test_a_stopped_rank_is_named_and_replaced(tiny_model):
-    with Server(tiny_model(), *SMALL, "-tp", 3, "--step-timeout", 1) as server:
+    with Server(tiny_model(), *SMALL, "-tp", 3, "--step-timeout", 3) as server:
         expected = text_of(server, SHORT)
         victim = rank_pids(server)[1]
         with frozen(victim):
             assert text_of(server, SHORT) == expected
-        assert "within 1 s (--step-timeout): rank 1 does not answer" in server.log
+        assert "within 3 s (--step-timeout): rank 1 does not answer" in server.log
         assert not is_alive(victim)
         profile = failure_profile(server)
         assert [bool(rank["error"]) for rank in profile["ranks"]] == [False, True, False]
@@ -108,7 +108,7 @@ def test_the_profile_of_a_failure_shows_the_operation_that_the_dead_rank_was_in(
 def test_a_rank_whose_step_loop_hangs_is_named_by_where_the_others_wait(tiny_model):
     seize, interrupt = 0x4206, 0x4207  # ptrace can stop one thread, and leave the others running
     ptrace = ctypes.CDLL(None).ptrace
-    with Server(tiny_model(), *SMALL, "-tp", 3, "--step-timeout", 1) as server:
+    with Server(tiny_model(), *SMALL, "-tp", 3, "--step-timeout", 3) as server:
         expected = text_of(server, SHORT)
         victim = rank_pids(server)[2]
         if ptrace(seize, victim, None, None) != 0:
@@ -143,15 +143,14 @@ def hanging(tiny_model, tmp_path):
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 65536}
     (model / "config.json").write_text(json.dumps(config))
     flags = ["--device", "cpu", "--threads", 1, "--num-gpu-blocks-override", 4096]
-    return [model, *flags, "--max-num-batched-tokens", 65536, "--step-timeout", 0.7]
+    return [model, *flags, "--max-num-batched-tokens", 65536, "--step-timeout", 2]
 
 
 def test_a_request_that_hangs_the_ranks_three_times_fails_alone(hanging):
     with Server(*hanging) as server:
         expected = text_of(server, LONG)
-        with frozen(rank_pids(server)[0]):
-            innocent = Stream(server, LONG)
-            culprit = Stream(server, {"prompt": [5] * 60000})
+        culprit = Stream(server, {"prompt": [5] * 60000})
+        innocent = Stream(server, LONG)  # in the step behind, and after a restart in the same
         assert "3 failures of the ranks" in culprit.error()
         assert "--step-timeout" in culprit.error()
         assert innocent.text() == expected

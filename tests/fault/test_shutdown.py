@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from support.processes import SMALL, creep, frozen, is_alive, rank_pids, wait_until
+from support.processes import SMALL, creep, freeze, frozen, is_alive, rank_pids, wait_until
 from support.server import SANITIZED_BINARY, Server
 from support.streams import Stream, connect
 
@@ -36,7 +36,7 @@ def test_sigterm_refuses_new_work_and_finishes_requests_and_a_recording(tiny_mod
         kept_alive = connect(server)
         with frozen(pids[0]):
             running, waiting = Stream(server, body), Stream(server, body)
-            creep(pids[0], lambda: running.events, "the first stream flows")
+            creep(server, pids[0], lambda: running.events, "the first stream flows")
             os.kill(pids[1], signal.SIGTERM)  # as systemd signals every process of a service
             signal_and_wait(server)
             kept_alive.request("POST", "/v1/completions", json.dumps(body))
@@ -102,7 +102,7 @@ def test_sigkill_of_the_front_leaves_no_rank_and_no_shared_memory(tiny_model):
             rows = [row.split(None, 5) for row in Path(f"/proc/{pid}/maps").read_text().split("\n")]
             shared = [row[5].strip() for row in rows[:-1] if row[1] == "rw-s"]
             assert shared == ["/memfd:rankscope (deleted)"]  # nameless, so it ends with its users
-        os.kill(pids[1], signal.SIGSTOP)  # so the others are stuck in a collective
+        freeze(pids[1])  # so the others are stuck in a collective
         client = connect(server)
         client.request("POST", "/v1/completions", json.dumps(BODY | {"stream": True}))
         assert client.getresponse().status == 200

@@ -77,7 +77,7 @@ def test_a_death_on_another_host_is_named_recorded_and_survived(cluster):
     pids = rank_pids(cluster)
     with frozen(pids[2]):
         stream = Stream(cluster, GREEDY)
-        creep(pids[2], lambda: stream.events, "the stream flows")
+        creep(cluster, pids[2], lambda: stream.events, "the stream flows")
         os.kill(pids[2], signal.SIGKILL)
     assert stream.text() == expected
     (profile,) = wait_until(lambda: listed(cluster, "rank_failure"), "the failure is recorded")

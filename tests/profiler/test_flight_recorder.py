@@ -149,7 +149,7 @@ def test_a_failure_shows_where_each_rank_was_and_saves_the_recording(tiny_model)
         succeed(server, "/start_profile")
         with frozen(rank):
             stream = Stream(server, LONG)
-            creep(rank, lambda: len(stream.events) > 2, "the stream flows")
+            creep(server, rank, lambda: len(stream.events) > 2, "the stream flows")
 
             def stuck():
                 profile = snapshot(server, seconds=0.001)

@@ -64,7 +64,7 @@ def test_a_stop_amid_queued_steps_ends_both_ranks_alike_and_the_stream_goes_on(p
     succeed(pair, "/start_profile")
     with frozen(rank):
         stream = Stream(pair, LONG)
-        creep(rank, lambda: len(stream.events) > 2, "the stream flows")
+        creep(pair, rank, lambda: len(stream.events) > 2, "the stream flows")
         assert pair.post("/stop_profile", {"wait": False}).status == 202
         assert status(pair)["state"] == "writing"
     profile = stop(pair)

@@ -29,11 +29,15 @@ def rank_pids(server) -> list[int]:
     return wait_until(living, "the ranks are ready")
 
 
-def is_alive(pid: int) -> bool:
+def state_of(pid: int) -> str:
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return "X"
+
+
+def is_alive(pid: int) -> bool:
+    return state_of(pid) not in "ZX"
 
 
 def kill_rank(server, rank: int, signal_number=signal.SIGKILL) -> list[int]:
@@ -44,9 +48,14 @@ def kill_rank(server, rank: int, signal_number=signal.SIGKILL) -> list[int]:
     return pids
 
 
+def freeze(pid: int) -> None:
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: state_of(pid) in "TZX", "the process has stopped")
+
+
 @contextlib.contextmanager
 def frozen(pid: int):
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     try:
         yield
     finally:
@@ -54,14 +63,16 @@ def frozen(pid: int):
             os.kill(pid, signal.SIGCONT)
 
 
-def creep(pid: int, condition, what) -> None:
-    """Lets a frozen rank run in short bursts until the condition holds, and leaves it frozen. So a
-    test can catch a request in mid-stream, however fast the model is."""
+def creep(server, pid: int, condition, what) -> None:
+    """Lets a frozen rank run in bursts until the condition holds, and leaves it frozen. The front
+    stands still during each, so a burst runs only the steps that were planned. A test can thus
+    catch a request in mid-stream, however fast the model or slow the test."""
 
     def burst():
-        os.kill(pid, signal.SIGCONT)
-        time.sleep(0.002)
-        os.kill(pid, signal.SIGSTOP)
+        with frozen(server.process.pid):
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.002)
+            freeze(pid)
         return condition()
 
     wait_until(burst, what)
