@@ -38,10 +38,11 @@ bool mpirun_launch(struct mpirun *mpirun, const struct host_layout *hosts, const
                     "command in them",
                     MAX_USER_WORDS);
     }
+    /* Open MPI 5 finds no slot on its own host where that is given by an address. */
     char names[sizeof hosts->names];
-    char *end = names;
-    for (int32_t host = 0; host < hosts->count; host++) {
-        end = stpcpy(stpcpy(end, host > 0 ? "," : ""), hosts->names[host]);
+    char *end = stpcpy(names, "localhost");
+    for (int32_t host = 1; host < hosts->count; host++) {
+        end = stpcpy(stpcpy(end, ","), hosts->names[host]);
     }
     char count[16];
     snprintf(count, sizeof count, "%d", hosts->count);
