@@ -80,7 +80,21 @@ static const struct flag output_flags[] = {
     {"profile", VALUE(SWITCH, profile),
      .help = "Call /start_profile and /stop_profile around the measured requests."},
     {"json", VALUE(SWITCH, json), .help = "Print the results as one JSON object."},
+    {"save-result", VALUE(SWITCH, saves_result), .help = "Also write that object to a file."},
+    {"result-dir", VALUE(TEXT, result_directory), .default_text = ".", .value_name = "DIR",
+     .help = "The folder of that file."},
+    {"result-filename", VALUE(TEXT, result_name), .value_name = "NAME",
+     .help = "Its name. Default: BACKEND-RATEqps-MODEL-TIME.json."},
     {"disable-tqdm", VALUE(SWITCH, hide_progress), .help = "Show no progress bar on a terminal."},
+    {0},
+};
+
+static const struct flag needless_flags[] = {
+    {"tokenizer", VALUE(TEXT, unused_text), .value_name = "NAME",
+     .help = "The server counts the tokens."},
+    {"trust-remote-code", VALUE(SWITCH, unused_switch), .help = "No model is loaded."},
+    {"percentile-metrics", VALUE(TEXT, unused_text), .value_name = "LIST",
+     .help = "Every metric has its percentiles."},
     {0},
 };
 
@@ -93,6 +107,7 @@ static const struct flag_command command = {
                                           {"Requests", request_flags, 0},
                                           {"Load", load_flags, 0},
                                           {"Output", output_flags, 0},
+                                          {"Accepted from vLLM, with no effect", needless_flags, 0},
                                           {0}},
 };
 

@@ -42,6 +42,13 @@ struct bench_options {
     bool profile;
     bool json;
     bool hide_progress;
+    bool saves_result;
+    const char *result_directory;
+    const char *result_name; /* NULL: made from the settings and the time */
+
+    /* Of flags that are accepted and change nothing. */
+    const char *unused_text;
+    bool unused_switch;
 
     /* Worked out from the flags. */
     char root_url[BENCH_MAX_URL_BYTES]; /* what precedes a route's path */

@@ -1,12 +1,14 @@
 #include "server/bench/report.h"
 
 #include "engine/base/clock.h"
+#include "engine/base/file.h"
 #include "engine/base/json.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 enum {
     MAX_REPORT_BYTES = 32 << 20,
@@ -173,21 +175,45 @@ static void write_json(struct buffer *out, const struct bench_report *report,
     buffer_printf(out, ",\n \"profile\": %s\n}\n", manifest ? report->profile : "null");
 }
 
+static bool name_result(const struct bench_report *report, char name[PATH_MAX],
+                        struct error *error) {
+    const struct bench_options *options = report->options;
+    if (options->result_name) {
+        return path_format(name, error, "%s", options->result_name);
+    }
+    char stamp[32];
+    time_t now = time(NULL);
+    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime_r(&now, &(struct tm){0}));
+    return path_format(name, error, "%s-%gqps-%s-%s.json", options->backend,
+                       options->requests_per_s, basename(report->model), stamp);
+}
+
+static bool save(const struct bench_report *report, const struct buffer *json,
+                 struct error *error) {
+    const char *folder = report->options->result_directory;
+    char name[PATH_MAX];
+    char path[PATH_MAX];
+    return name_result(report, name, error) && path_format(path, error, "%s/%s", folder, name) &&
+           directory_make(folder, error) &&
+           file_replace(name[0] == '/' ? name : path, json->data, json->length, error);
+}
+
 bool bench_report_print(const struct bench_report *report, struct error *error) {
     struct summary summary;
     summarize(report, &summary);
     struct error no_manifest; /* other servers answer /stop_profile with nothing, or with prose */
     cJSON *manifest = json_parse(report->profile, strlen(report->profile), &no_manifest);
-    struct buffer out = buffer_make(MAX_REPORT_BYTES);
-    if (report->options->json) {
-        write_json(&out, report, &summary, manifest);
-    } else {
-        write_table(&out, &summary, manifest);
-    }
+    struct buffer json = buffer_make(MAX_REPORT_BYTES);
+    struct buffer table = buffer_make(MAX_REPORT_BYTES);
+    write_json(&json, report, &summary, manifest);
+    write_table(&table, &summary, manifest);
     cJSON_Delete(manifest);
-    bool printed = out.failed ? FAIL_MEMORY(error)
-                              : (fputs(buffer_text(&out), stdout) >= 0 && fflush(stdout) == 0) ||
-                                    FAIL_ERRNO(error, "cannot write the results");
-    buffer_free(&out);
-    return printed;
+    const char *text = buffer_text(report->options->json ? &json : &table);
+    bool ok = (!(json.failed || table.failed) || FAIL_MEMORY(error)) &&
+              ((fputs(text, stdout) >= 0 && fflush(stdout) == 0) ||
+               FAIL_ERRNO(error, "cannot write the results")) &&
+              (!report->options->saves_result || save(report, &json, error));
+    buffer_free(&json);
+    buffer_free(&table);
+    return ok;
 }

@@ -1,4 +1,5 @@
-/* Prints a run's results on standard output, as a table or with `vllm bench serve`'s JSON keys. */
+/* Prints a run's results on standard output, as a table or with `vllm bench serve`'s JSON keys, and
+ * saves the latter if asked to. */
 #pragma once
 
 #include "server/bench/options.h"

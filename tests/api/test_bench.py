@@ -89,12 +89,25 @@ def test_flags_and_the_api_key_reach_the_server(mock):
 
 def test_a_vllm_command_line_runs(mock):
     flags = f"--backend openai-chat --port {mock.server_port} --dataset-name random --disable-tqdm"
+    flags += " --tokenizer a/b --trust-remote-code --percentile-metrics ttft,tpot,itl,e2el"
     line = [SANITIZED_BINARY, "bench", "serve", *flags.split(), *map(str, SMALL)]
     table = subprocess.run(line, capture_output=True, text=True, check=True).stdout
     assert table.splitlines()[0].split() == ["Completed", "requests", "4"]
     assert mock.calls[-1].path == "/v1/chat/completions"
     [message] = mock.bodies[0]["messages"]
     assert (message["role"], len(message["content"].split())) == ("user", 6)
+
+
+def test_results_are_saved_as_they_are_printed(mock, tmp_path):
+    flags = ["--save-result", "--result-dir", tmp_path / "new", "--model", "org/m"]
+    named = measure(mock.url, *flags, "--result-filename", "named.json")
+    assert json.loads((tmp_path / "new/named.json").read_text()) == named
+    assert run(mock.url, *SMALL, *flags).stdout.startswith("Completed requests")
+    [unnamed] = tmp_path.glob("new/openai-infqps-m-????????-??????.json")
+    assert json.loads(unnamed.read_text())["completed"] == 4
+
+    failed = run(mock.url, *SMALL, *flags, "--result-filename", "absent/a.json", status=1)
+    assert "absent/a.json" in failed.stderr and failed.stdout.startswith("Completed requests")
 
 
 def test_warmups_share_only_the_prefix_and_are_not_measured(mock):
