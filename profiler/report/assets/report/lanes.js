@@ -213,7 +213,8 @@ function counterLane(label, values, bin_us, unit) {
         const filled = (valueAt(painter, x) / full) * height;
         painter.rectangle(x, height - filled, COLUMN_PIXELS, filled, "counter");
       }
-      painter.text(4, height / 2, `at most ${highest}${unit}`, "muted");
+      const peak = unit && highest === 0 ? "under 1%" : `at most ${highest}${unit}`;
+      painter.text(4, height / 2, peak, "muted");
     },
     describe: (painter, time_us) => [`${label}: ${valueAt(painter, painter.x(time_us))}${unit}`],
   };

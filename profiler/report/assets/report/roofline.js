@@ -55,13 +55,7 @@ function roofLine(x, y, gb_per_s, gflop_per_s) {
   const slope = (Math.atan2(ridgeY - startY, ridgeX - startX) * 180) / Math.PI;
   return [
     svg("path", { class: "roof", d: `M${startX} ${startY}L${ridgeX} ${ridgeY}H${PLOT.right}` }),
-    plotText(
-      (startX + ridgeX) / 2,
-      (startY + ridgeY) / 2 - 8,
-      "middle",
-      `memory: ${formatNumber(gb_per_s)} GB/s`,
-      slope,
-    ),
+    plotText(startX + 6, startY - 10, "start", `memory: ${formatNumber(gb_per_s)} GB/s`, slope),
     plotText(PLOT.right - 6, ridgeY - 7, "end", `compute: ${formatNumber(gflop_per_s)} GFLOP/s`),
   ];
 }
