@@ -3,6 +3,7 @@
 #include "engine/base/file.h"
 #include "engine/base/json.h"
 #include "profiler/capture/nsight.h"
+#include "profiler/format/version.h"
 #include "profiler/format/writer.h"
 
 #include <inttypes.h>
@@ -10,10 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-enum {
-    FORMAT_VERSION = 1
-};
 
 /* The manifest's growing lists. */
 struct lists {
@@ -164,7 +161,7 @@ static void add_origin(const struct lists *lists, cJSON *manifest) {
     const struct harvest *harvest = lists->harvest;
     const struct profile *profile = &harvest->profile;
     bool has_steps = profile->first_step <= profile->last_step;
-    cJSON_AddNumberToObject(manifest, "format_version", FORMAT_VERSION);
+    cJSON_AddNumberToObject(manifest, "format_version", PROFILE_FORMAT_VERSION);
     add_text(manifest, "id", profile->id);
     add_text(manifest, "instance_id", profile->instance_id);
     add_text(manifest, "time", utc_text(strtoll(profile->id, NULL, 10)).text);

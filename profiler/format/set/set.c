@@ -1,5 +1,7 @@
 #include "profiler/format/set/parts.h"
 
+#include "profiler/format/version.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -143,6 +145,10 @@ static void warn_of_missing_ranks(struct trace_set *set) {
 }
 
 static void read_manifest(struct trace_set *set) {
+    if (cJSON_GetNumberValue(json_get(set->manifest, "format_version")) > PROFILE_FORMAT_VERSION) {
+        set_warn(set,
+                 "the profile is of a later format than this release knows; upgrade rankscope");
+    }
     const cJSON *item;
     cJSON_ArrayForEach (item, json_get(set->manifest, "warnings")) {
         set_warn(set, "%s", cJSON_IsString(item) ? item->valuestring : "");
