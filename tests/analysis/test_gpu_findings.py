@@ -1,7 +1,7 @@
 """Causes that need a GPU or a CPU quota, planted in simulated traces."""
 
 import pytest
-from support.traces import LAYERS, Simulation, analyze, findings, rankscope, save, span
+from support.traces import BASE_NS, LAYERS, Simulation, analyze, findings, rankscope, save, span
 
 
 @pytest.fixture
@@ -85,6 +85,42 @@ def test_a_quota_on_one_rank_makes_a_straggler(simulate):
 def test_a_quota_on_all_ranks_is_contention(simulate):
     analysis = simulate(on_cpus([0.5, 0.5]), slowness=lambda rank, step, name: 2)
     assert blamed(analysis) == [("cpu_contention", None, "throttled")]
+
+
+@pytest.mark.parametrize(
+    ("lost_us", "front_us", "front_host", "cause"),
+    [
+        (250, 250, "a", None),
+        (250, 20, "a", "descheduled"),
+        (250, 250, "b", "descheduled"),
+        (900, 900, "a", "front"),
+    ],
+)
+def test_the_fronts_turns_on_a_ranks_core_count_only_once_they_are_long(
+    simulate, lost_us, front_us, front_host, cause
+):
+    def change(traces):
+        for rank, trace in enumerate(traces):
+            trace["deviceProperties"][0]["type"] = "cpu"
+            trace["rankscope"] = {"role": "rank", "host": "a"}
+            for event in trace["traceEvents"]:
+                if event["cat"] == "user_annotation":
+                    event["args"] = {"run_queue_us": lost_us * (rank == 0)}
+        steps = [span("step", "step", 2000, 1, cpu_us=front_us)] * 30
+        header = {
+            "rankscope": {"role": "front", "host": front_host},
+            "baseTimeNanoseconds": BASE_NS,
+        }
+        traces.append(header | {"traceEvents": steps})
+
+    analysis = simulate(change, jitter=0, slowness=slow(0, 1 + lost_us / (LAYERS * 300)))
+    assert blamed(analysis) == ([("straggler", 0, cause)] if cause else [])
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.17, []), (1.5, [("straggler", 1, "slower")])])
+def test_cpu_ranks_may_differ_more_than_gpus(simulate, factor, expected):
+    assert blamed(simulate(slowness=slow(1, factor))) == [("straggler", 1, "slower")]
+    assert blamed(simulate(on_cpus([0, 0]), slowness=slow(1, factor))) == expected
 
 
 def test_one_slow_host_makes_a_straggler(simulate):

@@ -3,6 +3,7 @@
 import collections
 import gzip
 import json
+import os
 import re
 import time
 
@@ -66,6 +67,12 @@ def test_a_step_holds_its_execution_and_its_kernels(profile):
             assert end_of(kernels[-1]) <= end_of(execute) <= end_of(step)
             usage = [step["args"][name] for name in ("cpu_us", "run_queue_us", "throttled_us")]
             assert usage[0] > 0 and sum(usage) <= step["dur"]
+
+
+def test_the_front_gives_its_cpu_time_in_each_step(profile):
+    spent_us = sum(step["args"]["cpu_us"] for step in select(profile.front, name="step"))
+    first, *_, last = select(profile.front, name="step")
+    assert 0 < spent_us <= os.cpu_count() * (end_of(last) - first["ts"])
 
 
 def test_device_work_has_exactly_one_host_event(profile):

@@ -1,8 +1,13 @@
 /* A rank that its peers wait for, and why. Ranks that take turns at being late are no stragglers,
- * so the cost is what the peers waited beyond what this rank did. */
+ * so the cost is what the peers waited beyond what this rank did.
+ *
+ * Healthy CPU ranks differ in two ways. Where they fill every core, the front takes its turns from
+ * one of them. And they share caches and memory unevenly, so the same work takes one of them up to
+ * a sixth longer for seconds on end. Those two parts count only once the whole is large. */
 #include "profiler/analysis/findings/findings.h"
 
-#define MIN_SHARE 0.1 /* the front alone can make 7% of a CPU rank that shares its core */
+#define MIN_SHARE 0.1
+#define MIN_SHARE_WITH_USUAL 0.25
 #define MIN_WAIT_RATIO 2
 #define MIN_MORE_THROTTLED 0.2 /* of the samples of a GPU's clock */
 
@@ -10,6 +15,7 @@ enum cause {
     THROTTLED,
     CLOCKED_DOWN,
     DESCHEDULED,
+    FRONT,
     MORE_WORK,
     HOST,
     SLOWER,
@@ -35,6 +41,8 @@ static const struct {
          "more than its peers off its core: waiting for one, or stopped",
          "Find what shares its cores or stops it (top, taskset -p). Give the ranks cores of "
          "their own, and keep -tp times --threads within them."},
+    [FRONT] = {"front", "it shares its core with the front", "off its core while the front ran",
+               "Leave the front a core: lower --threads or -tp, or give the server one more."},
     [MORE_WORK] = {"more_work", "it is given more work", "on work beyond its peers'",
                    "Split the work evenly: choose a --tensor-parallel-size that divides the "
                    "model's KV heads."},
@@ -52,18 +60,27 @@ static const struct {
 /* What each cause could have cost a rank, in absolute terms; only differences mean anything. */
 static void weigh_causes(const struct measures *measures, int32_t index, double *cause_ns) {
     const struct rank_measures *rank = &measures->ranks[index];
-    double idle_ns = rank->state_ns[STATE_IDLE];
     ARRAY_FOR (operation, measures->operations) {
         cause_ns[MORE_WORK] += surplus_ns(operation, index);
     }
     cause_ns[THROTTLED] = rank->throttled_ns;
     cause_ns[DESCHEDULED] = rank->run_queue_ns + rank->stopped_ns;
     cause_ns[SLOWER] = rank->state_ns[STATE_COMPUTE] - cause_ns[MORE_WORK];
-    if (rank->trace->is_cpu) { /* its step loop is its device, and has its plan when its peers do */
-        cause_ns[SLOWER] -= cause_ns[THROTTLED] + cause_ns[DESCHEDULED];
-        cause_ns[DESCHEDULED] += idle_ns;
-    } else {
-        cause_ns[HOST] = idle_ns - cause_ns[THROTTLED] - cause_ns[DESCHEDULED];
+    cause_ns[HOST] = rank->state_ns[STATE_IDLE];
+    /* A CPU's step loop is its device, and a GPU's only feeds it. */
+    cause_ns[rank->trace->is_cpu ? SLOWER : HOST] -= cause_ns[THROTTLED] + cause_ns[DESCHEDULED];
+}
+
+/* A CPU rank has its plan when its peers do, so if it is idle for longer it is off its core. That
+ * is mostly the same time as its wait for the core: the front wakes as a step begins. */
+static void explain_cpu(const struct trace *trace, const struct trace *front, double *excess_ns) {
+    double twice_ns = fmax(fmin(excess_ns[DESCHEDULED], excess_ns[HOST]), 0);
+    excess_ns[SLOWER] += twice_ns;
+    excess_ns[DESCHEDULED] += excess_ns[HOST] - twice_ns;
+    excess_ns[HOST] = 0;
+    if (front && trace->host_name == front->host_name) {
+        excess_ns[FRONT] = fmin(front->cpu_ns, fmax(excess_ns[DESCHEDULED], 0));
+        excess_ns[DESCHEDULED] -= excess_ns[FRONT];
     }
 }
 
@@ -89,11 +106,21 @@ static void weigh_against_peers(const struct measures *measures, int32_t index, 
     }
 }
 
-static void report(const struct measures *measures, struct findings *findings, int32_t index,
-                   double peers_wait_ns) {
+static void consider(const struct measures *measures, struct findings *findings, int32_t index,
+                     double peers_wait_ns) {
     const struct rank_measures *rank = &measures->ranks[index];
     double excess_ns[CAUSE_COUNT] = {0};
     weigh_against_peers(measures, index, excess_ns);
+    double usual_ns = 0;
+    if (rank->trace->is_cpu) {
+        explain_cpu(rank->trace, measures->set->front, excess_ns);
+        usual_ns = excess_ns[FRONT] + fmax(excess_ns[SLOWER], 0);
+    }
+    double cost_ns = peers_wait_ns - rank->wait_ns;
+    if (!is_notable(measures, cost_ns - usual_ns, MIN_SHARE) &&
+        !is_notable(measures, cost_ns, MIN_SHARE_WITH_USUAL)) {
+        return;
+    }
     enum cause worst = SLOWER;
     for (enum cause cause = 0; cause < CAUSE_COUNT; cause++) {
         worst = excess_ns[cause] > excess_ns[worst] ? cause : worst;
@@ -104,7 +131,7 @@ static void report(const struct measures *measures, struct findings *findings, i
         matched += span->last_rank != NONE;
         last += span->last_rank == index;
     }
-    struct finding finding = {rank->trace->rank, CAUSES[worst].name, peers_wait_ns - rank->wait_ns,
+    struct finding finding = {rank->trace->rank, CAUSES[worst].name, cost_ns,
                               rank->longest_wait.start_ns, CAUSES[worst].remedy};
     finding_add(findings, finding, "Rank %d holds the others up: %s.", finding.rank,
                 CAUSES[worst].phrase);
@@ -130,9 +157,8 @@ void find_stragglers(const struct measures *measures, struct findings *findings)
     for (int32_t index = 0; count > 1 && index < count; index++) {
         const struct rank_measures *rank = &measures->ranks[index];
         double peers_wait_ns = (all_wait_ns - rank->wait_ns) / (count - 1);
-        if (length_ns(rank->longest_wait) > 0 && peers_wait_ns >= MIN_WAIT_RATIO * rank->wait_ns &&
-            is_notable(measures, peers_wait_ns - rank->wait_ns, MIN_SHARE)) {
-            report(measures, findings, index, peers_wait_ns);
+        if (length_ns(rank->longest_wait) > 0 && peers_wait_ns >= MIN_WAIT_RATIO * rank->wait_ns) {
+            consider(measures, findings, index, peers_wait_ns);
         }
     }
 }

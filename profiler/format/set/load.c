@@ -161,6 +161,10 @@ static void add_request(struct loader *loader) {
     }
 }
 
+static void add_step_in_flight(struct loader *loader) {
+    loader->trace->cpu_ns += slice_duration_ns(EVENT_ARG(loader->event, "cpu_us"), 0);
+}
+
 static void add_counter(struct loader *loader) {
     const struct raw_event *event = loader->event;
     struct slice name = EVENT_MEMBER(event, "name");
@@ -188,10 +192,10 @@ static const struct category {
     const char *name;
     void (*add)(struct loader *loader); /* NULL: it repeats other spans, or is no work */
 } categories[] = {
-    {"kernel", add_kernel},   {"cpu_op", add_host},     {"gpu_memcpy", add_copy},
-    {"gpu_memset", add_copy}, {"request", add_request}, {"gpu_user_annotation", NULL},
-    {"cuda_sync", NULL},      {"step", NULL},           {"Trace", NULL},
-    {"Kernel", add_kernel},   {"Memcpy", add_copy},     {"Memset", add_copy},
+    {"kernel", add_kernel},   {"cpu_op", add_host},         {"gpu_memcpy", add_copy},
+    {"gpu_memset", add_copy}, {"request", add_request},     {"gpu_user_annotation", NULL},
+    {"cuda_sync", NULL},      {"step", add_step_in_flight}, {"Trace", NULL},
+    {"Kernel", add_kernel},   {"Memcpy", add_copy},         {"Memset", add_copy},
 };
 
 static void (*adder_of(const struct raw_event *event))(struct loader *) {
@@ -268,6 +272,7 @@ static void on_metadata(void *context, struct member member) {
         read_device(loader, member.value);
     } else if (SLICE_IS(member.key, "rankscope")) {
         read_own_header(trace, member.value);
+        trace->host_name = add_name(loader, slice_member(member.value, "host"));
     } else if (SLICE_IS(member.key, "baseTimeNanoseconds")) {
         trace->base_ns = max_i64(slice_integer(member.value, NONE), NONE);
     } else if (SLICE_IS(member.key, "droppedEvents")) {

@@ -119,6 +119,8 @@ struct trace {
     bool is_coarse; /* its kernels are whole layers or steps */
     bool is_cut;
     uint32_t device_name;
+    uint32_t host_name;                        /* of ours */
+    double cpu_ns;                             /* of our front, while steps were in flight */
     double peak_bytes_per_s, peak_flops_per_s; /* or 0 */
     struct server_limits limits;               /* of our front; else 0 */
     int64_t clock_samples, throttled_samples;  /* of a GPU's clock; those that found it held down */
