@@ -1,10 +1,13 @@
-/* NCCL between the ranks. The communicator is non-blocking, so that no call can wait for a lost
- * peer: each is followed, up to a deadline, until its kernel is on the stream. */
+/* NCCL between the ranks. All connections are made at the start, under a deadline. After that no
+ * call waits for a peer: only its kernel does, which the step's deadline and an abort cover.
+ *
+ * A non-blocking communicator would start a thread for every collective. */
 #include "engine/backend/cuda/state.h"
 #include "engine/comm/shm.h"
 
+#include <errno.h>
 #include <nccl.h>
-#include <sched.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,29 +17,7 @@ static bool succeeded(ncclResult_t result, const char *function, struct error *e
            FAIL(error, "%s: %s (%s)", function, ncclGetErrorString(result), ncclGetLastError(NULL));
 }
 
-static ncclResult_t state_of(ncclComm_t communicator) {
-    ncclResult_t state;
-    ncclResult_t result = ncclCommGetAsyncError(communicator, &state);
-    return result == ncclSuccess ? state : result;
-}
-
-static bool follow(const struct cuda *cuda, ncclResult_t result, const char *function,
-                   struct error *error) {
-    int64_t start_ns = clock_now_ns();
-    if (result == ncclSuccess) {
-        result = state_of(cuda->communicator);
-    }
-    for (; result == ncclInProgress; result = state_of(cuda->communicator)) {
-        if (clock_now_ns() - start_ns > cuda->timeout_ns) {
-            return FAIL(error, "%s: a peer did not arrive within %g s (--step-timeout)", function,
-                        (double)cuda->timeout_ns / NS_PER_S);
-        }
-        sched_yield();
-    }
-    return succeeded(result, function, error);
-}
-
-#define NCCL_CALL(cuda, error, function, ...) follow(cuda, function(__VA_ARGS__), #function, error)
+#define NCCL_CALL(error, function, ...) succeeded(function(__VA_ARGS__), #function, error)
 
 /* Rank 0 makes the id, and the ranks' shared memory, or its mirror, carries it to the rest. */
 static bool agree_on_id(const struct cuda *cuda, ncclUniqueId *id, struct error *error) {
@@ -45,7 +26,7 @@ static bool agree_on_id(const struct cuda *cuda, ncclUniqueId *id, struct error 
         ncclUniqueId id;
         float words[sizeof(ncclUniqueId) / sizeof(float)];
     } own = {0};
-    if (options->rank == 0 && !succeeded(ncclGetUniqueId(&own.id), "ncclGetUniqueId", error)) {
+    if (options->rank == 0 && !NCCL_CALL(error, ncclGetUniqueId, &own.id)) {
         return false;
     }
     union carrier *all = calloc(options->rank_count, sizeof *all);
@@ -73,6 +54,48 @@ static void pose_as_own_host(const struct backend_options *options) {
     }
 }
 
+struct connection {
+    ncclUniqueId id;
+    int device, rank, rank_count;
+    ncclComm_t communicator;
+    bool ok;
+    struct error error;
+};
+
+static void *connect_main(void *argument) {
+    struct connection *own = argument;
+    own->ok = CUDA_CALL(&own->error, cudaSetDevice, own->device) &&
+              NCCL_CALL(&own->error, ncclCommInitRank, &own->communicator, own->rank_count, own->id,
+                        own->rank);
+    return NULL;
+}
+
+/* The call cannot be interrupted, so it has a thread, which keeps its memory if it is late. */
+static bool connect_ranks(struct cuda *cuda, const ncclUniqueId *id, struct error *error) {
+    struct connection *connection = malloc(sizeof *connection);
+    if (!connection) {
+        return FAIL_MEMORY(error);
+    }
+    *connection = (struct connection){.id = *id,
+                                      .device = cuda->device,
+                                      .rank = cuda->options.rank,
+                                      .rank_count = cuda->options.rank_count};
+    pthread_t thread;
+    if ((errno = pthread_create(&thread, NULL, connect_main, connection))) {
+        free(connection);
+        return FAIL_ERRNO(error, "cannot start a thread");
+    }
+    struct timespec deadline = {.tv_sec = (clock_wall_ns() + cuda->timeout_ns) / NS_PER_S};
+    if (pthread_timedjoin_np(thread, NULL, &deadline)) {
+        return FAIL(error, "NCCL did not connect the ranks within %g s; NCCL_DEBUG=INFO shows why",
+                    (double)cuda->timeout_ns / NS_PER_S);
+    }
+    bool ok = connection->ok || FAIL(error, "%s", connection->error.message);
+    cuda->communicator = ok ? connection->communicator : NULL;
+    free(connection);
+    return ok;
+}
+
 bool collectives_create(struct cuda *cuda, struct error *error) {
     const struct backend_options *options = &cuda->options;
     if (options->rank_count == 1) {
@@ -81,12 +104,11 @@ bool collectives_create(struct cuda *cuda, struct error *error) {
     if (options->share_gpus) {
         pose_as_own_host(options);
     }
+    /* Otherwise a call waits for its peers when an algorithm is first used, and under capture. */
+    setenv("NCCL_RUNTIME_CONNECT", "0", false);
+    setenv("NCCL_GRAPH_REGISTER", "0", false);
     ncclUniqueId id;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    return agree_on_id(cuda, &id, error) &&
-           NCCL_CALL(cuda, error, ncclCommInitRankConfig, &cuda->communicator, options->rank_count,
-                     id, options->rank, &config);
+    return agree_on_id(cuda, &id, error) && connect_ranks(cuda, &id, error);
 }
 
 /* Unlike a destroy, an abort needs nothing from the peers, so it serves for a clean exit too. */
@@ -97,13 +119,16 @@ void collectives_abort(struct cuda *cuda) {
 }
 
 bool collectives_are_healthy(const struct cuda *cuda, struct error *error) {
-    return !cuda->communicator || succeeded(state_of(cuda->communicator), "a collective", error);
+    ncclResult_t state;
+    return !cuda->communicator ||
+           (NCCL_CALL(error, ncclCommGetAsyncError, cuda->communicator, &state) &&
+            succeeded(state, "a collective", error));
 }
 
 void cuda_all_reduce(struct backend *backend, struct activations values, int32_t rows) {
     struct cuda *cuda = cuda_of(backend);
     if (!cuda->replayed && !cuda->failed) {
-        cuda->failed = !NCCL_CALL(cuda, &cuda->error, ncclAllReduce, values.data, values.data,
+        cuda->failed = !NCCL_CALL(&cuda->error, ncclAllReduce, values.data, values.data,
                                   (size_t)rows * values.width, ncclBfloat16, ncclSum,
                                   cuda->communicator, cuda->stream);
     }
@@ -114,7 +139,7 @@ void cuda_all_gather(struct backend *backend, struct activations values, int32_t
     struct cuda *cuda = cuda_of(backend);
     if (!cuda->replayed && !cuda->failed) {
         cuda->failed =
-            !NCCL_CALL(cuda, &cuda->error, ncclAllGather, values.data, gathered.data,
+            !NCCL_CALL(&cuda->error, ncclAllGather, values.data, gathered.data,
                        (size_t)rows * values.width, ncclFloat32, cuda->communicator, cuda->stream);
     }
 }

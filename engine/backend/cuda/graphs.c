@@ -122,7 +122,7 @@ static bool record(struct cuda *cuda, const struct pass *pass, struct graph *gra
 }
 
 /* A rehearsal on rows of padding comes first: it loads the kernels, chooses the products'
- * algorithms and connects NCCL's channels, none of which may happen under capture. */
+ * algorithms and waits for the peers, none of which may happen under capture. */
 static bool add_graph(struct cuda *cuda, const struct pass *pass, int32_t bucket, bool needs_logits,
                       struct error *error) {
     struct plan *plan = pass->plan;

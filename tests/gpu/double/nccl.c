@@ -1,6 +1,7 @@
-/* NCCL's non-blocking communicator, over memory that the id names. A call's kernel reaches the
- * stream only once the caller has polled for it. Where the real library would hang, on collectives
- * that do not match, this one hangs too, until an abort, and reports ncclInvalidUsage. */
+/* NCCL's blocking communicator, over memory that the id names. Unless NCCL_RUNTIME_CONNECT is 0,
+ * the first collective waits on the host for its peers. Where the real library would hang, on
+ * collectives that do not match, this one hangs too, until an abort, and reports ncclInvalidUsage.
+ */
 #include "engine/base/bfloat16.h"
 #include "tests/gpu/double/double.h"
 
@@ -15,8 +16,7 @@
 
 enum {
     MAX_PEERS = 8,
-    MAX_MESSAGE_BYTES = 16 << 20,
-    POLLS_TO_LAUNCH = 2
+    MAX_MESSAGE_BYTES = 16 << 20
 };
 
 /* What all ranks must agree on. */
@@ -37,12 +37,9 @@ struct port {
 struct ncclComm {
     struct port *ports;
     int rank, rank_count;
-    bool joined;
+    bool connected;
     _Atomic ncclResult_t state;
     atomic_bool aborted;
-    struct work pending;
-    cudaStream_t stream;
-    int polls;
 };
 
 struct collective {
@@ -73,10 +70,20 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     return ftruncate(fd, MAX_PEERS * sizeof(struct port)) ? ncclSystemError : ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
-                                    ncclConfig_t *config) {
-    if (config->magic != 0xcafebeef || config->blocking != 0 || rank < 0 || rank >= nranks ||
-        nranks > MAX_PEERS) {
+/* False after an abort. */
+static bool meet(ncclComm_t comm) {
+    comm->ports[comm->rank].arrivals += !comm->aborted;
+    uint64_t arrivals = comm->ports[comm->rank].arrivals;
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        while (!comm->aborted && comm->ports[peer].arrivals < arrivals) {
+            usleep(100);
+        }
+    }
+    return !comm->aborted;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
+    if (rank < 0 || rank >= nranks || nranks > MAX_PEERS) {
         return ncclInvalidArgument;
     }
     int fd = open(commId.internal, O_RDWR | O_CLOEXEC);
@@ -86,48 +93,21 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     if (ports == MAP_FAILED || !(*comm = malloc(sizeof **comm))) {
         return ncclSystemError;
     }
-    **comm = (struct ncclComm){ports, rank, nranks, .state = ncclInProgress};
+    **comm = (struct ncclComm){ports, rank, nranks,
+                               .connected = !double_setting("NCCL_RUNTIME_CONNECT", 1)};
     const char *host = getenv("NCCL_HOSTID");
     snprintf(ports[rank].gpu, sizeof ports->gpu, "%s/%d", host ? host : "",
              double_current_device());
-    ports[rank].arrivals++;
-    return ncclInProgress;
-}
-
-static bool all_arrived(ncclComm_t comm) {
-    bool arrived = true;
-    for (int peer = 0; peer < comm->rank_count; peer++) {
-        arrived = arrived && comm->ports[peer].arrivals >= comm->ports[comm->rank].arrivals;
-    }
-    if (!arrived) {
-        usleep(100);
-    }
-    return arrived;
-}
-
-static ncclResult_t join(ncclComm_t comm) {
-    if (!all_arrived(comm)) {
-        return ncclInProgress;
-    }
-    for (int peer = 0; peer < comm->rank_count; peer++) {
-        if (peer != comm->rank && !strcmp(comm->ports[peer].gpu, comm->ports[comm->rank].gpu)) {
+    meet(*comm);
+    for (int peer = 0; peer < nranks; peer++) {
+        if (peer != rank && !strcmp(ports[peer].gpu, ports[rank].gpu)) {
             return ncclInvalidUsage;
         }
     }
-    comm->joined = true;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
-    if (comm->state == ncclInProgress && !comm->joined) {
-        comm->state = join(comm);
-    } else if (comm->state == ncclInProgress && ++comm->polls == POLLS_TO_LAUNCH) {
-        comm->state = ncclSuccess;
-        if (double_enqueue(comm->stream, comm->pending, CUPTI_CB_DOMAIN_DRIVER_API,
-                           CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx)) {
-            comm->state = ncclUnhandledCudaError;
-        }
-    }
     *asyncError = comm->state;
     return ncclSuccess;
 }
@@ -145,13 +125,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 /* --- Collectives */
-
-static bool meet(ncclComm_t comm) {
-    comm->ports[comm->rank].arrivals += !comm->aborted;
-    while (!comm->aborted && !all_arrived(comm)) {
-    }
-    return !comm->aborted;
-}
 
 static size_t bytes_of(const struct signature *signature) {
     return signature->count * (signature->type == ncclFloat32 ? 4 : 2);
@@ -210,13 +183,13 @@ static ncclResult_t submit(struct collective call, const char *kernel, cudaStrea
     cudaGraph_t graph;
     cudaStreamGetCaptureInfo(stream, &capture, NULL, &graph, NULL, NULL, NULL);
     call.signature.captured = capture == cudaStreamCaptureStatusActive;
-    comm->pending =
-        (struct work){.type = cudaGraphNodeTypeKernel, .name = kernel, .run = run_collective};
-    memcpy(comm->pending.arguments, &call, sizeof call);
-    comm->stream = stream;
-    comm->polls = 0;
-    comm->state = ncclInProgress;
-    return ncclInProgress;
+    comm->connected = comm->connected || meet(comm);
+    struct work work = {.type = cudaGraphNodeTypeKernel, .name = kernel, .run = run_collective};
+    memcpy(work.arguments, &call, sizeof call);
+    return double_enqueue(stream, work, CUPTI_CB_DOMAIN_DRIVER_API,
+                          CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx)
+               ? ncclUnhandledCudaError
+               : ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,

@@ -202,39 +202,26 @@ static void refuses_bad_products(void **state) {
     }
 }
 
-static ncclResult_t settle(ncclComm_t comm) {
-    ncclResult_t result = ncclInProgress;
-    while (result == ncclInProgress) {
-        ncclCommGetAsyncError(comm, &result);
-    }
-    return result;
-}
-
 struct collective_case {
     ncclResult_t result;
     /* How rank 1 differs from rank 0. */
     int more_values;
     bool gathers, same_gpu;
-    bool impatient; /* neither waits for the communicator */
 };
 
 static ncclResult_t be_rank(int rank, ncclUniqueId id, const struct collective_case *c) {
     ncclComm_t comm;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
     cudaSetDevice(c->same_gpu ? 0 : rank);
     set_up(NULL);
-    ncclCommInitRankConfig(&comm, 2, id, rank, &config);
-    ncclResult_t result = c->impatient ? ncclSuccess : settle(comm);
+    ncclResult_t result = ncclCommInitRank(&comm, 2, id, rank);
     if (result == ncclSuccess) {
         size_t count = 8 + rank * c->more_values;
         result = rank && c->gathers
                      ? ncclAllGather(device, device + 512, count, ncclFloat32, comm, stream)
                      : ncclAllReduce(device, device, count, ncclBfloat16, ncclSum, comm, stream);
     }
-    result = result == ncclInProgress ? settle(comm) : result;
     while (result == ncclSuccess && cudaStreamQuery(stream) == cudaErrorNotReady) {
-        result = settle(comm);
+        ncclCommGetAsyncError(comm, &result);
     }
     ncclCommAbort(comm);
     return result;
@@ -247,7 +234,6 @@ static void refuses_mismatched_collectives(void **state) {
         {ncclInvalidUsage, .more_values = 1},
         {ncclInvalidUsage, .gathers = true},
         {ncclInvalidUsage, .same_gpu = true},
-        {ncclInvalidArgument, .impatient = true},
     };
     for (size_t row = 0; row < COUNT_OF(cases); row++) {
         ncclUniqueId id;
