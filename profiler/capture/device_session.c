@@ -23,11 +23,11 @@ void device_session_collect(struct device_session *session, struct trace_report 
     if (!session) {
         return;
     }
-    report->warning = session->warning;
     if (session->has_kernels && !session->is_collected) {
-        report->dropped += session->tracer->collect();
+        report->dropped += session->tracer->collect(&session->warning);
         session->is_collected = true;
     }
+    report->warning = session->warning;
 }
 
 void device_session_end(struct device_session *session) {

@@ -14,7 +14,7 @@ struct device_session {
     bool has_kernels; /* until the end */
     bool is_running;
     bool is_collected;
-    struct error warning; /* why it has none, if they were wanted */
+    struct error warning; /* why it has none or lacks some, if they were wanted */
 };
 
 void device_session_start(struct device_session *session, const struct profile_settings *settings);

@@ -24,6 +24,8 @@ enum {
     each(cuptiActivityEnable) \
     each(cuptiActivityDisable) \
     each(cuptiActivityEnableRuntimeApi) \
+    each(cuptiActivityEnableDriverApi) \
+    each(cuptiActivitySetAttribute) \
     each(cuptiActivityFlushAll) \
     each(cuptiActivityGetNextRecord) \
     each(cuptiActivityGetNumDroppedRecords)
@@ -35,12 +37,6 @@ static struct { FUNCTIONS(FUNCTION_MEMBER) } api;
 static const CUpti_ActivityKind KINDS[] = {
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET,
     CUPTI_ACTIVITY_KIND_RUNTIME,           CUPTI_ACTIVITY_KIND_DRIVER,
-};
-
-/* The step loop spins on these, which would flood the buffers. */
-static const CUpti_CallbackId POLLING_CALLS[] = {
-    CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020,
-    CUPTI_RUNTIME_TRACE_CBID_cudaGetLastError_v3020,
 };
 
 struct name {
@@ -219,7 +215,8 @@ bool cupti_load(uint32_t *version, struct error *error) {
            FAIL(error, "CUPTI %u is not the version built for, %d", *version, CUPTI_API_VERSION);
 }
 
-/* We want no callbacks: subscribing is how CUPTI's clients keep out of each other's way. */
+/* We want no callbacks: subscribing is how CUPTI's clients keep out of each other's way.
+ * Unless told that our buffers are zeros, CUPTI clears each one on the step loop's thread. */
 static bool attach(struct error *error) {
     static bool subscribed;
     static bool attached;
@@ -229,9 +226,12 @@ static bool attach(struct error *error) {
         subscribed || (cupti_load(&version, error) &&
                        CUPTI_CALL(error, cuptiSubscribe, &subscriber, ignore_callback, NULL));
     attached =
-        attached ||
-        (subscribed && CUPTI_CALL(error, cuptiActivityRegisterTimestampCallback, read_clock) &&
-         CUPTI_CALL(error, cuptiActivityRegisterCallbacks, give_buffer, take_buffer));
+        attached || (subscribed &&
+                     CUPTI_CALL(error, cuptiActivitySetAttribute,
+                                CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER,
+                                &(size_t){sizeof(uint8_t)}, &(uint8_t){true}) &&
+                     CUPTI_CALL(error, cuptiActivityRegisterTimestampCallback, read_clock) &&
+                     CUPTI_CALL(error, cuptiActivityRegisterCallbacks, give_buffer, take_buffer));
     return attached;
 }
 
@@ -239,6 +239,16 @@ static void direct_records(struct recording *target) {
     pthread_mutex_lock(&lock);
     recording = target;
     pthread_mutex_unlock(&lock);
+}
+
+/* The step loop spins on these calls, which would flood the buffers. Enabling a kind undoes it. */
+static bool mute_polling(struct error *error) {
+    return CUPTI_CALL(error, cuptiActivityEnableRuntimeApi,
+                      CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020, false) &&
+           CUPTI_CALL(error, cuptiActivityEnableRuntimeApi,
+                      CUPTI_RUNTIME_TRACE_CBID_cudaGetLastError_v3020, false) &&
+           CUPTI_CALL(error, cuptiActivityEnableDriverApi, CUPTI_DRIVER_TRACE_CBID_cuEventQuery,
+                      false);
 }
 
 bool cupti_start(struct recording *target, struct error *error) {
@@ -250,14 +260,12 @@ bool cupti_start(struct recording *target, struct error *error) {
     for (size_t index = 0; ok && index < COUNT_OF(KINDS); index++) {
         ok = CUPTI_CALL(error, cuptiActivityEnable, KINDS[index]);
     }
-    for (size_t index = 0; ok && index < COUNT_OF(POLLING_CALLS); index++) {
-        ok = CUPTI_CALL(error, cuptiActivityEnableRuntimeApi, POLLING_CALLS[index], false);
+    if (ok && mute_polling(error)) {
+        return true;
     }
-    if (!ok) {
-        cupti_stop();
-        cupti_flush();
-    }
-    return ok;
+    cupti_stop();
+    cupti_flush();
+    return false;
 }
 
 void cupti_stop(void) {

@@ -71,13 +71,20 @@ static void label_eager(const struct recording *recording, struct list launches,
 }
 
 /* Where records are missing, the order says nothing: the work then has its step alone. */
-static void label_replay(const struct recording *recording, int32_t first, struct list work) {
+static void label_replay(const struct recording *recording, int32_t first, struct list work,
+                         struct error *warning) {
     const struct journal_entry *entries = recording->entries;
     first = first != NO_ENTRY && entries[first].in_graph ? first : NO_ENTRY;
     size_t expected = 0;
     for (int32_t entry = first;
          first != NO_ENTRY && entry < recording->entry_count && entries[entry].in_graph; entry++) {
         expected += entries[entry].work_count;
+    }
+    if (first != NO_ENTRY && expected != work.count) {
+        error_set(warning,
+                  "some steps' kernels have no operation: CUPTI reported %zu of the %zu nodes of "
+                  "step %u's graph",
+                  work.count, expected, entries[first].mark.step);
     }
     int32_t entry = first;
     int32_t taken = 0;
@@ -91,7 +98,8 @@ static void label_replay(const struct recording *recording, int32_t first, struc
     }
 }
 
-static void label_work(const struct recording *recording, struct list launches, struct list work) {
+static void label_work(const struct recording *recording, struct list launches, struct list work,
+                       struct error *warning) {
     sort(launches, by_correlation);
     sort(work, by_start);
     for (size_t index = 0; index < work.count;) {
@@ -101,7 +109,7 @@ static void label_work(const struct recording *recording, struct list launches, 
         }
         if (end > index) {
             label_replay(recording, index > 0 ? work.items[index - 1].entry : NO_ENTRY,
-                         (struct list){work.items + index, end - index});
+                         (struct list){work.items + index, end - index}, warning);
             index = end;
         } else {
             label_eager(recording, launches, &work.items[index++]);
@@ -120,11 +128,22 @@ static int by_entry(const void *left, const void *right) {
     return a->entry != b->entry ? a->entry - b->entry : by_start(a, b);
 }
 
-void labels_assign(struct recording *recording) {
+static bool has_kernel(struct list work) {
+    size_t index = 0;
+    while (index < work.count && work.items[index].kind != DEVICE_KERNEL) {
+        index++;
+    }
+    return index < work.count;
+}
+
+void labels_assign(struct recording *recording, struct error *warning) {
     struct list launches = list_of(&recording->launches);
     struct list work = list_of(&recording->work);
     place_launches(recording, launches);
-    label_work(recording, launches, work);
+    label_work(recording, launches, work, warning);
+    if (recording->entry_count > 0 && !has_kernel(work)) {
+        error_set(warning, "each step is one span, since CUPTI reported no kernels");
+    }
     sort(launches, by_entry);
     sort(work, by_entry);
     for (size_t index = 0; index < work.count && work.items[index].entry == NO_ENTRY; index++) {
@@ -188,7 +207,7 @@ bool labels_read_step(const struct recording *recording, uint32_t step, device_e
                       void *context) {
     int64_t first = journal_find_step(recording->entries, recording->entry_count, step);
     int64_t end = journal_find_step(recording->entries, recording->entry_count, step + 1);
-    if (between(&recording->work, first, end).count == 0) {
+    if (!has_kernel(between(&recording->work, first, end))) {
         return false;
     }
     for (int64_t index = first; index < end; index++) {

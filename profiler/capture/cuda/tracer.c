@@ -49,10 +49,10 @@ static int64_t estimate_events(uint32_t step) {
     return marks > 0 && journal->entries[first].in_graph ? marks * 3 / 2 : marks * 3;
 }
 
-static int64_t collect(void) {
+static int64_t collect(struct error *warning) {
     recording.entry_count = journal->count;
     cupti_flush();
-    labels_assign(&recording);
+    labels_assign(&recording, warning);
     return recording.lost;
 }
 

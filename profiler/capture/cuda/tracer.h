@@ -43,7 +43,7 @@ void cupti_flush(void);
 
 /* labels.c */
 /* Gives each activity its journal entry and a correlation id, or drops it as lost. */
-void labels_assign(struct recording *recording);
+void labels_assign(struct recording *recording, struct error *warning);
 bool labels_read_step(const struct recording *recording, uint32_t step, device_event_sink *sink,
                       void *context);
 

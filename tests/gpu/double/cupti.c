@@ -1,10 +1,12 @@
 /* CUPTI's activity records, with the habits that its documentation admits to: times are on the wall
  * clock unless a callback is given; a graph's fills appear as kernels; and from the second session
- * on, the correlation ids of graph launches are wrong. */
+ * on, the correlation ids of graph launches are wrong. A record of a polling call aborts, since on
+ * a GPU there would be a million a second. */
 #include "engine/base/clock.h"
 #include "tests/gpu/double/double.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,7 +22,7 @@ static struct {
     CUpti_BuffersCallbackCompleteFunc complete;
     CUpti_TimestampCallbackFunc clock;
     bool enabled[CUPTI_ACTIVITY_KIND_COUNT];
-    bool muted[CUPTI_RUNTIME_TRACE_CBID_SIZE];
+    bool muted_runtime[CUPTI_RUNTIME_TRACE_CBID_SIZE], muted_driver[CUPTI_DRIVER_TRACE_CBID_SIZE];
     int sessions;
     uint32_t correlation;
     int64_t kernels;
@@ -87,10 +89,20 @@ uint32_t double_trace_call(CUpti_CallbackDomain domain, CUpti_CallbackId call) {
     if (runtime && call == CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000 && cupti.sessions > 1) {
         record.correlationId--;
     }
-    if (!runtime || !cupti.muted[call]) {
-        add(&record, sizeof record);
-    }
+    add(&record, sizeof record);
     return record.correlationId;
+}
+
+void double_trace_poll(void) {
+    pthread_mutex_lock(&lock);
+    if ((cupti.enabled[CUPTI_ACTIVITY_KIND_RUNTIME] &&
+         !cupti.muted_runtime[CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020]) ||
+        (cupti.enabled[CUPTI_ACTIVITY_KIND_DRIVER] &&
+         !cupti.muted_driver[CUPTI_DRIVER_TRACE_CBID_cuEventQuery])) {
+        fprintf(stderr, "CUPTI would record every poll of an event\n");
+        abort();
+    }
+    pthread_mutex_unlock(&lock);
 }
 
 void double_trace_run(const struct work *work) {
@@ -140,8 +152,8 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t cbid, con
 #define NAME(api, call) [CUPTI_##api##_TRACE_CBID_##call] = #call
     static const char *const RUNTIME[CUPTI_RUNTIME_TRACE_CBID_SIZE] = {
         NAME(RUNTIME, cudaMemcpyAsync_v3020),  NAME(RUNTIME, cudaMemsetAsync_v3020),
-        NAME(RUNTIME, cudaEventRecord_v3020),  NAME(RUNTIME, cudaEventQuery_v3020),
-        NAME(RUNTIME, cudaLaunchKernel_v7000), NAME(RUNTIME, cudaGraphLaunch_v10000),
+        NAME(RUNTIME, cudaEventRecord_v3020),  NAME(RUNTIME, cudaLaunchKernel_v7000),
+        NAME(RUNTIME, cudaGraphLaunch_v10000),
     };
     static const char *const DRIVER[CUPTI_DRIVER_TRACE_CBID_SIZE] = {
         NAME(DRIVER, cuLaunchKernelEx)};
@@ -184,7 +196,9 @@ static CUptiResult set_enabled(CUpti_ActivityKind kind, bool enabled) {
     cupti.enabled[kind] = enabled;
     cupti.sessions += enabled && kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
     if (kind == CUPTI_ACTIVITY_KIND_RUNTIME) {
-        memset(cupti.muted, 0, sizeof cupti.muted);
+        memset(cupti.muted_runtime, 0, sizeof cupti.muted_runtime);
+    } else if (kind == CUPTI_ACTIVITY_KIND_DRIVER) {
+        memset(cupti.muted_driver, 0, sizeof cupti.muted_driver);
     }
     pthread_mutex_unlock(&lock);
     return CUPTI_SUCCESS;
@@ -199,8 +213,21 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 }
 
 CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId cbid, uint8_t enable) {
-    cupti.muted[cbid] = !enable;
+    cupti.muted_runtime[cbid] = !enable;
     return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId cbid, uint8_t enable) {
+    cupti.muted_driver[cbid] = !enable;
+    return CUPTI_SUCCESS;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): the header's signature */
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attr, size_t *valueSize,
+                                      void *value) {
+    return attr == CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER && *valueSize == 1 && value
+               ? CUPTI_SUCCESS
+               : CUPTI_ERROR_INVALID_PARAMETER;
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {

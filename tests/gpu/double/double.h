@@ -65,4 +65,5 @@ int double_live_graphs(void);
 
 /* What CUPTI sees. A call's record returns its correlation id. */
 uint32_t double_trace_call(CUpti_CallbackDomain domain, CUpti_CallbackId call);
+void double_trace_poll(void);
 void double_trace_run(const struct work *work);

@@ -239,7 +239,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    double_trace_call(CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020);
+    double_trace_poll();
     cudaError_t status = double_forbid_capture();
     return status || is_reached(event) ? status : not_ready();
 }
