@@ -20,7 +20,7 @@ def server(tiny_model):
 
 @pytest.fixture(scope="module")
 def profile(server):
-    return record(server, record_shapes=True, with_modules=True, profile_memory=True)
+    return record(server, profile_memory=True)
 
 
 def names(profile) -> list[str]:
@@ -44,15 +44,29 @@ def test_a_trace_names_its_gpu_and_gives_its_ceilings_and_clocks(profile):
     assert all(select(profile.ranks[1], name="memory")[-1]["args"].values())
 
 
-def test_one_kernel_of_a_replayed_operation_stands_for_it(profile):
+def test_one_kernel_of_a_replayed_operation_stands_for_it(server):
+    succeed(server, "/start_profile", {"record_shapes": True, "with_modules": True})
+    generate(server, 3, n=2)
+    profile = stop(server)
     check_whole(profile)
     wanted = {"op": "o_proj", "layer": 1, "step": profile.steps[-1], "graph": True}.items()
     several = [kernel["args"] for kernel in profile.kernels() if wanted <= kernel["args"].items()]
     (principal,) = (args for args in several if args["flops"])
     assert len(several) == 3
-    assert principal["Input Dims"] == [[1, 256], [96, 256]]
-    assert (principal["flops"], principal["bytes"]) == (2 * 96 * 256, 2 * (96 * 256 + 96 + 256))
+    assert principal["Input Dims"] == [[2, 256], [96, 256]]
+    assert principal["flops"] == 2 * 2 * 96 * 256
+    assert principal["bytes"] == 2 * (96 * 256 + 2 * (96 + 256))
     assert principal["Module Hierarchy"] == "model.layers.1.self_attn.o_proj"
+
+
+def test_each_operation_of_a_lone_stream_is_one_kernel(profile):
+    check_whole(profile)
+    wanted = {"layer": 1, "step": profile.steps[-1]}.items()
+    layer = [kernel["args"] for kernel in profile.kernels() if wanted <= kernel["args"].items()]
+    assert [args["op"] for args in layer if "Seq" not in args] == [
+        *["attention_norm", "qkv_proj", "store_kv", "attention", "o_proj"],
+        *["mlp_norm", "up_proj", "down_proj"],
+    ]
 
 
 def test_the_analysis_sees_computing_and_communication(profile):
@@ -115,3 +129,11 @@ def test_dropped_records_are_counted_and_no_kernel_gets_a_wrong_label(tiny_model
             kernel["args"]["step"] for kernel in labelled if "graph" in kernel["args"]
         }
         assert 0 < len(replayed_steps) < 7
+        assert any("kernels have no operation" in text for text in profile.manifest["warnings"])
+
+
+def test_where_cupti_reports_no_kernels_each_step_is_a_span(tiny_model):
+    with serve(tiny_model("qwen3"), cupti_drop=1) as server:
+        profile = record(server)
+        assert names(profile) == ["forward"] * 3
+        assert any("CUPTI reported no kernels" in text for text in profile.manifest["warnings"])

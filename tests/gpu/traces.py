@@ -14,6 +14,7 @@ OWNERS = {
     "store_kv": {"store_kv"},
     "attention": {"attention"},
     "activ": PRODUCTS,
+    "row_product": PRODUCTS,
     "gemm": PRODUCTS,
     "memset32": PRODUCTS,
     "cublasLt::splitKreduce": PRODUCTS,

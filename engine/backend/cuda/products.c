@@ -1,4 +1,5 @@
-/* Matrix products through cuBLASLt, and the activation that follows one.
+/* Matrix products, and the activation that follows one. A single row has a kernel of ours, and
+ * more go to cuBLASLt.
  *
  * cuBLASLt is column-major, so Y[rows][outputs] = X[rows][inputs] W[outputs][inputs]^T is given to
  * it as Y' = W'^T X', where each ' is the same memory read by columns. */
@@ -170,11 +171,30 @@ static bool multiply(struct cuda *cuda, const struct matrix *matrix, const void 
                               shape->inputs);
 }
 
+static void multiply_row(struct cuda *cuda, const struct matrix *matrix, struct activations input,
+                         struct activations output) {
+    struct kernel_row_product product = {
+        .kind = matrix->activation,
+        .weights = matrix->weights,
+        .bias = matrix->bias,
+        .input = input.data,
+        .output = output.data,
+        .yields_floats = output.precision == PRECISION_FLOAT,
+        .inputs = matrix->inputs,
+        .outputs = matrix->outputs,
+    };
+    STEP_CALL(cuda, launch_row_product, &cuda->kernels, &product);
+}
+
 /* A float output is the head's, which has neither a bias nor an activation. */
 void cuda_linear(struct backend *backend, const struct matrix *matrix, struct activations input,
                  int32_t rows, struct activations output) {
     struct cuda *cuda = cuda_of(backend);
     if (cuda->replayed || cuda->failed) {
+        return;
+    }
+    if (rows == 1 && matrix->inputs % KERNEL_ROW_GRAIN == 0) {
+        multiply_row(cuda, matrix, input, output);
         return;
     }
     struct activations product = output;

@@ -83,6 +83,10 @@ template <int pending> void wait_for_copies() {
     emulator_wait_for_copies(pending);
 }
 
+template <typename T> T __ldcs(const T *address) {
+    return *address;
+}
+
 inline void __threadfence() {
 }
 

@@ -35,6 +35,8 @@ BUGS = {
     "a misaligned load": ("octet.cuh", "width % OCTET == 0", "width % 2 == 0"),
     "a mean taken from padding": ("rows.cu", "in_row ? mean : 0", "mean"),
     "a collective in a branch": ("rows.cu", "squares = block_", "if (squares) squares = block_"),
+    "a gate is its own value": ("one_row.cu", "job.outputs + column", "column"),
+    "a long row is cut short": ("one_row.cu", "first < octets;", "first < 1;"),
     "a lost carry": ("draw.cuh", " + (before + low_part < before)", " + 0 * before"),
     "top_k keeps one more": ("draw.cuh", "offset = target - 1;", "offset = target;"),
     "a padding column wins": ("sampler.cu", "real_columns(step, step.rank)", "step.vocab_shard"),

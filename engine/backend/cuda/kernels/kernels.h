@@ -20,7 +20,8 @@ extern "C" {
 #endif
 
 enum {
-    KERNEL_MAX_NORM_WIDTH = 16384 /* a row is held in one block's registers */
+    KERNEL_MAX_NORM_WIDTH = 16384, /* a row is held in one block's registers */
+    KERNEL_ROW_GRAIN = 8
 };
 
 struct kernel_context {
@@ -74,6 +75,18 @@ struct kernel_activation {
     int32_t width; /* of the output */
 };
 
+/* output = activation(weights input + bias), for one row of input. */
+struct kernel_row_product {
+    enum activation kind;
+    const uint16_t *weights; /* [outputs][inputs]; if gated, the gates' and then the values' */
+    const float *bias;       /* one for each row of the weights, or NULL */
+    const uint16_t *input;
+    void *output;
+    bool yields_floats;
+    int32_t inputs; /* a multiple of KERNEL_ROW_GRAIN */
+    int32_t outputs;
+};
+
 /* Bytes of one block of the cache in one layer. */
 static inline int64_t kernels_kv_block_bytes(const struct kernel_context *context) {
     return (int64_t)context->kv_head_count * 2 * context->limits.block_size * context->head_size *
@@ -107,6 +120,8 @@ int launch_attention(const struct kernel_context *context, int32_t layer, int32_
 
 int launch_activation(const struct kernel_context *context,
                       const struct kernel_activation *activation);
+int launch_row_product(const struct kernel_context *context,
+                       const struct kernel_row_product *product);
 
 /* On `count` of the plan's samples, from `first` on. Rows of logits are `stride` floats apart,
  * which is at least vocab_shard. */

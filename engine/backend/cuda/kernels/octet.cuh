@@ -20,13 +20,16 @@ struct octet {
             values[index] += other[index];
         }
     }
-    __device__ float sum_of_squares() const {
+    __device__ float dot(const octet &other) const {
         float sum = 0;
         UNROLL
         for (int index = 0; index < OCTET; index++) {
-            sum += values[index] * values[index];
+            sum += values[index] * other[index];
         }
         return sum;
+    }
+    __device__ float sum_of_squares() const {
+        return dot(*this);
     }
 };
 
@@ -38,10 +41,7 @@ __device__ inline float widen(uint16_t value) {
     return __uint_as_float(uint32_t{value} << 16);
 }
 
-/* --- At an address that is a multiple of 16 */
-
-__device__ inline octet load_octet(const uint16_t *from) {
-    uint4 loaded = *reinterpret_cast<const uint4 *>(from);
+__device__ inline octet widen(uint4 loaded) {
     const uint32_t pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
     octet result;
     UNROLL
@@ -50,6 +50,12 @@ __device__ inline octet load_octet(const uint16_t *from) {
         result[2 * pair + 1] = __uint_as_float(pairs[pair] & 0xffff0000);
     }
     return result;
+}
+
+/* --- At an address that is a multiple of 16 */
+
+__device__ inline octet load_octet(const uint16_t *from) {
+    return widen(*reinterpret_cast<const uint4 *>(from));
 }
 
 __device__ inline octet load_octet(const float *from) {

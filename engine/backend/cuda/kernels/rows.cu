@@ -1,5 +1,6 @@
 /* Operations on rows of activations. Memory bounds them all, so each thread moves 16 bytes at a
  * time, and nothing is read twice. */
+#include "engine/backend/cuda/kernels/activation.cuh"
 #include "engine/backend/cuda/kernels/octet.cuh"
 #include "engine/backend/cuda/kernels/workspace.cuh"
 
@@ -30,16 +31,6 @@ __device__ octet look_up(const kernel_embedding &embedding, int32_t id, int32_t 
     int64_t row = id - embedding.first_row;
     bool is_here = row >= 0 && row < embedding.row_count;
     return is_here ? load_octet(embedding.weights + row * width, column, width) : octet{};
-}
-
-/* x sigmoid(slope x): SiLU, and with the slope below, the tanh form of GELU. */
-__device__ float swish(float x, float slope) {
-    return __fdividef(x, 1 + __expf(-slope * x));
-}
-
-__device__ float gelu(float x) {
-    constexpr float TWICE_ROOT_OF_2_OVER_PI = 1.5957691216f;
-    return swish(x, TWICE_ROOT_OF_2_OVER_PI * (1 + 0.044715f * x * x));
 }
 
 __device__ int32_t norm_column(int part) {
@@ -96,11 +87,7 @@ __global__ void activation_kernel(kernel_activation job) {
     octet values = gated ? biased_input(job.width) : octet{};
     UNROLL
     for (int index = 0; index < OCTET; index++) {
-        if (gated) {
-            result[index] = swish(result[index], 1) * values[index];
-        } else if (job.kind == ACTIVATION_GELU) {
-            result[index] = gelu(result[index]);
-        }
+        result[index] = activate(job.kind, result[index], values[index]);
     }
     store_octet(job.output + row * job.width, column, job.width, result);
 }

@@ -1,0 +1,22 @@
+/* The activations that may follow a product. */
+#pragma once
+
+#include "engine/model/config.h"
+
+/* x sigmoid(slope x): SiLU, and with the slope below, the tanh form of GELU. */
+__device__ inline float swish(float x, float slope) {
+    return __fdividef(x, 1 + __expf(-slope * x));
+}
+
+__device__ inline float gelu(float x) {
+    constexpr float TWICE_ROOT_OF_2_OVER_PI = 1.5957691216f;
+    return swish(x, TWICE_ROOT_OF_2_OVER_PI * (1 + 0.044715f * x * x));
+}
+
+/* `value` is what a gate multiplies. */
+__device__ inline float activate(activation kind, float x, float value) {
+    if (kind == ACTIVATION_GATED_SILU) {
+        return swish(x, 1) * value;
+    }
+    return kind == ACTIVATION_GELU ? gelu(x) : x;
+}

@@ -1,0 +1,62 @@
+/* The product of one row and a matrix, with its bias and activation. Reading the weights is all of
+ * its cost, so a warp takes an output and keeps 4 KiB of them in flight. It is one launch, where a
+ * general product may take one to multiply, one to add its parts and one to activate. */
+#include "engine/backend/cuda/kernels/activation.cuh"
+#include "engine/backend/cuda/kernels/kernels.h"
+#include "engine/backend/cuda/kernels/octet.cuh"
+
+namespace {
+
+constexpr int WARPS = 4;
+constexpr int THREADS = WARPS * WARP_SIZE;
+constexpr int BATCH = 8; /* octets of weights that a lane has in flight */
+constexpr int RESIDENT_BLOCKS =
+    5; /* on a multiprocessor: the most that leave a batch in registers */
+
+/* By one warp. The weights pass through the caches as a stream, so that the input stays there. */
+__device__ float dot(const kernel_row_product &job, int64_t weight_row) {
+    const auto *weights = reinterpret_cast<const uint4 *>(job.weights + weight_row * job.inputs);
+    const auto *input = reinterpret_cast<const uint4 *>(job.input);
+    int32_t octets = job.inputs / OCTET;
+    float sum = 0;
+#pragma unroll 1
+    for (int32_t first = 0; first < octets; first += BATCH * WARP_SIZE) {
+        uint4 held_weights[BATCH];
+        uint4 held_input[BATCH];
+        UNROLL
+        for (int index = 0; index < BATCH; index++) {
+            int32_t at = first + index * WARP_SIZE + lane_index();
+            held_weights[index] = at < octets ? __ldcs(weights + at) : uint4{};
+            held_input[index] = at < octets ? input[at] : uint4{};
+        }
+        __syncwarp(); /* or the compiler moves half of the loads down to their uses */
+        UNROLL
+        for (int index = 0; index < BATCH; index++) {
+            sum += widen(held_weights[index]).dot(widen(held_input[index]));
+        }
+    }
+    return warp_reduce<add>(sum) + (job.bias ? job.bias[weight_row] : 0);
+}
+
+} // namespace
+
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    row_product_kernel(const kernel_row_product job) {
+    int32_t column = thread_index() / WARP_SIZE;
+    if (column >= job.outputs) {
+        return;
+    }
+    float sum = dot(job, column);
+    float value = job.kind == ACTIVATION_GATED_SILU ? dot(job, job.outputs + column) : 0;
+    float result = activate(job.kind, sum, value);
+    if (lane_index() == 0 && job.yields_floats) {
+        static_cast<float *>(job.output)[column] = result;
+    } else if (lane_index() == 0) {
+        static_cast<uint16_t *>(job.output)[column] = static_cast<uint16_t>(pack_pair(result, 0));
+    }
+}
+
+int launch_row_product(const kernel_context *context, const kernel_row_product *product) {
+    launch_shape shape = {context->stream, divide_up(product->outputs, WARPS), THREADS, 0};
+    return launch<row_product_kernel>(shape, *product);
+}
