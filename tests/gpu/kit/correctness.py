@@ -42,12 +42,13 @@ def operations(host: Host) -> Iterator[Row]:
 
 
 def sanitizer(host: Host) -> Iterator[Row]:
-    """Only memcheck runs the cases that call cuBLASLt, where a wrong layout would show."""
+    """Only memcheck runs the cases that call cuBLASLt, where a wrong layout would show. That
+    library makes calls that it expects to fail, and the back end checks its own."""
     host.require_gpu()
     ours = [OPERATION_TESTS, "kernels"]
     runs = {"memcheck": [OPERATION_TESTS], "synccheck": ours, "racecheck": ours}
     for tool, words in runs.items():
-        options = ["--tool", tool, "--error-exitcode", 9]
+        options = ["--tool", tool, "--error-exitcode", 9, "--report-api-errors", "no"]
         result = host.run(host.tool("compute-sanitizer"), *options, *words)
         if "Device not supported" in result.stdout:
             raise Skip("compute-sanitizer does not support this device")

@@ -74,6 +74,7 @@ class Host:
         self.scratch, self.out, self.rehearses = scratch, out, rehearses
         self.device = "cpu" if rehearses else "cuda"
         self.env = {"LD_LIBRARY_PATH": library_path(), "PATH": tool_path(), "HF_HUB_OFFLINE": "1"}
+        self.env["NCCL_DEBUG"] = os.environ.get("NCCL_DEBUG", "WARN")
 
     @cached_property
     def gpus(self) -> list[str]:

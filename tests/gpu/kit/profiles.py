@@ -11,7 +11,7 @@ from gpu.kit.host import PASSED, Host, Row, Skip, tiny_models
 from support.server import BINARY, Server
 
 TOKENS = 20
-LAYER_OPERATIONS = {"attention_norm", "qkv_proj", "store_kv", "attention", "o_proj", "all_reduce"}
+LAYER_OPERATIONS = {"attention_norm", "qkv_proj", "store_kv", "attention", "o_proj"}
 LAYER_OPERATIONS |= {"mlp_norm", "up_proj", "down_proj"}
 CLOCK_SLACK_US = 50  # CUPTI's fit of the GPU's clock to the host's is not exact
 
@@ -26,7 +26,7 @@ def record(server: Server) -> dict[str, Any]:
     return stopped.json()
 
 
-def check_kernels(kernels: list[Any], layer_count: int) -> None:
+def check_kernels(kernels: list[Any], layer_count: int, ranks: int) -> None:
     """In every step, each operation of each layer has a kernel that tells its work."""
     labelled = {
         (args["step"], args.get("layer"), args.get("op", kernel["name"]))
@@ -36,7 +36,8 @@ def check_kernels(kernels: list[Any], layer_count: int) -> None:
     steps = {step for step, _, _ in labelled}
     assert len(steps) == TOKENS, f"{len(steps)} steps have labelled kernels, not {TOKENS}"
     layers = range(layer_count)
-    wanted = {(step, at, name) for step in steps for at in layers for name in LAYER_OPERATIONS}
+    names = LAYER_OPERATIONS | ({"all_reduce"} if ranks > 1 else set())
+    wanted = {(step, at, name) for step in steps for at in layers for name in names}
     assert wanted <= labelled, f"no kernel for (step, layer, operation) {min(wanted - labelled)}"
     assert any(kernel["args"].get("flops") for kernel in kernels), "no kernel has FLOPs"
 
@@ -60,16 +61,16 @@ def check_trace(host: Host, path: Path, layer_count: int) -> int:
     trace = json.loads(gzip.decompress(path.read_bytes()))
     events = [event for event in trace["traceEvents"] if event["ph"] == "X"]
     kernels = [event for event in events if event["cat"] == "kernel"]
-    check_kernels(kernels, layer_count)
+    check_kernels(kernels, layer_count, trace["distributedInfo"]["world_size"])
     if not host.rehearses:
         check_launches(events, kernels)
     return len(kernels)
 
 
-def three_in_a_row(host: Host) -> Iterator[Row]:
+def three_in_a_row(host: Host, ranks: int) -> Iterator[Row]:
     model = tiny_models()["llama"]
     layer_count = json.loads((model / "config.json").read_text())["num_hidden_layers"]
-    with host.serve_small(model, ranks=2) as server:
+    with host.serve_small(model, ranks=ranks) as server:
         for number in (1, 2, 3):
             manifest = record(server)
             print(manifest)
@@ -80,8 +81,14 @@ def three_in_a_row(host: Host) -> Iterator[Row]:
             assert not any(rank["dropped"] for rank in manifest["ranks"]), "events were dropped"
             counts = [check_trace(host, path, layer_count) for path in paths]
             host.output(BINARY, "analyze", folder)
-            detail = f"{counts} kernels on two ranks, by step, layer and operation"
-            yield Row(f"profile {number} of 3", PASSED, detail)
+            detail = f"{counts} kernels, by step, layer and operation"
+            yield Row(f"profile {number} of 3, -tp {ranks}", PASSED, detail)
+
+
+def on_one_rank_and_two(host: Host) -> Iterator[Row]:
+    """One rank comes first, so that a failure of NCCL hides nothing of CUPTI."""
+    for ranks in (1, 2):
+        yield from three_in_a_row(host, ranks)
 
 
 def nsight(host: Host) -> Iterator[Row]:

@@ -1,12 +1,13 @@
 """Speed over HTTP, with dummy weights in real models' shapes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from gpu.kit.host import MEASURED, PASSED, SHORT, Host, Row, Skip
+from gpu.kit.host import FAILED, MEASURED, PASSED, SHORT, Host, Row, Skip
 from gpu.kit.shapes import LLAMA_1B, LLAMA_8B, Shape
-from support.server import Server
+from support.server import BINARY, Server
 
 SHAPES = [LLAMA_1B, LLAMA_8B]
 MAX_OVERHEAD = 0.03
@@ -37,6 +38,15 @@ def against_goal(host: Host, reached: bool) -> str:
     return PASSED if reached else SHORT
 
 
+def log_last_profile(host: Host, server: Server) -> list[str]:
+    """Says where the time went, for whoever tunes next. Returns the profile's warnings."""
+    manifest = server.get("/profiles").json()["data"][0]
+    folder = Path(manifest["directory"])
+    print((folder / "profiler_out_0.txt").read_text())
+    host.run(BINARY, "analyze", folder)
+    return manifest["warnings"]
+
+
 def measure(host: Host, server: Server, shape: Shape, streams: int) -> Iterator[Row]:
     """Plain and recorded runs take turns, after one that warms up."""
     tokens_per_s(host, server, streams)
@@ -51,7 +61,10 @@ def measure(host: Host, server: Server, shape: Shape, streams: int) -> Iterator[
     overhead = 1 - median(recorded) / rate
     detail = f"{-overhead:+.1%} tokens/s (the goal: no worse than {-MAX_OVERHEAD:.0%})"
     figures = {"overhead": overhead, "runs": recorded}
-    yield Row("  while recording", against_goal(host, overhead <= MAX_OVERHEAD), detail, figures)
+    result = against_goal(host, overhead <= MAX_OVERHEAD)
+    if warnings := log_last_profile(host, server):  # a profile that lacks its kernels costs less
+        result, detail = FAILED, f"{detail}, but {warnings[0]}"
+    yield Row("  while recording", result, detail, figures)
 
 
 def comparisons(host: Host, rates: dict[str, float]) -> Iterator[Row]:

@@ -55,7 +55,7 @@ def test_it_goes_on_past_a_failure(kit, tmp_path):
     status, results = run(broken, tmp_path, "--rehearse", "machine", "two-ranks", "profiles")
     assert status == 1
     assert results == {"program": "passed", "machine": "FAILED", "two-ranks": "skipped"} | {
-        f"profile {number} of 3": "passed" for number in (1, 2, 3)
+        f"profile {number} of 3, -tp {ranks}": "passed" for number in (1, 2, 3) for ranks in (1, 2)
     }
 
 
