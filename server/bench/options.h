@@ -13,12 +13,12 @@ enum {
 struct bench_options {
     const char *base_url;
     const char *host;
-    int32_t port;
     const char *backend;
     const char *endpoint; /* never NULL once read */
     const char *model;
     const char *served_model_name;
     const char *api_key;
+    int32_t port;
 
     const char *dataset_name;
     const char *dataset_path;
@@ -27,8 +27,8 @@ struct bench_options {
     int32_t random_prefix_tokens;
     int32_t random_vocab_size;
     int32_t custom_output_tokens;
-    int64_t seed;
     bool ignore_eos;
+    int64_t seed;
     double temperature; /* negative: the server's default */
     double top_p;       /* 0: the server's default */
 
@@ -53,8 +53,8 @@ struct bench_options {
     /* Worked out from the flags. */
     char root_url[BENCH_MAX_URL_BYTES]; /* what precedes a route's path */
     bool chat;
-    double percentiles[BENCH_MAX_PERCENTILES];
     int percentile_count;
+    double percentiles[BENCH_MAX_PERCENTILES];
 };
 
 /* As flags_read: false means that the command is over, and should return `*exit_status`. */
