@@ -7,59 +7,73 @@
 /* A task takes as many tiles of rows as keep their inputs in L2, within these bounds. */
 enum {
     INPUT_CACHE_BYTES = 256 * 1024,
-    MIN_TASK_TILES = 8
+    MIN_TASK_TILES = 8,
+    EXPECTED_BYTES = 256 * 1024 /* of weights that a waiting thread fetches into L2 */
 };
 
-struct layout {
-    int32_t width;   /* columns of a panel */
-    int32_t outputs; /* that a panel yields */
-    int32_t panel_count;
-    int32_t blocks;
-    int64_t panel_bytes;
+/* What `struct matrix` calls its weights. */
+struct panels {
+    const struct panels *next; /* loaded next, and so likely to be used next; or NULL */
+    int32_t width;             /* columns of a panel */
+    int32_t outputs;           /* that a panel yields */
+    int32_t count;
+    int32_t blocks; /* of a panel */
+    int64_t block_bytes;
+    _Alignas(CACHE_LINE_BYTES) char weights[];
 };
 
-static struct layout layout_of(const struct cpu *cpu, const struct matrix *matrix) {
-    struct layout layout = {.width = PANEL_VECTORS * cpu->kernels->lanes};
-    layout.outputs = matrix->activation == ACTIVATION_GATED_SILU ? layout.width / 2 : layout.width;
-    layout.panel_count = divide_up(matrix->outputs, layout.outputs);
-    layout.blocks = divide_up(matrix->inputs, BLOCK_INPUTS);
-    layout.panel_bytes = (int64_t)layout.blocks * cpu->product->weight_block_bytes;
-    return layout;
+static struct panels *allocate_panels(struct cpu *cpu, const struct matrix *matrix,
+                                      struct error *error) {
+    int32_t width = PANEL_VECTORS * cpu->kernels->lanes;
+    int32_t outputs = matrix->activation == ACTIVATION_GATED_SILU ? width / 2 : width;
+    struct panels shape = {
+        .width = width,
+        .outputs = outputs,
+        .count = divide_up(matrix->outputs, outputs),
+        .blocks = divide_up(matrix->inputs, BLOCK_INPUTS),
+        .block_bytes = cpu->product->weight_block_bytes,
+    };
+    struct panels *panels = arena_allocate(
+        &cpu->weights, sizeof shape + shape.block_bytes * shape.blocks * shape.count, error);
+    if (!panels) {
+        return NULL;
+    }
+    *panels = shape;
+    if (cpu->last_loaded) {
+        cpu->last_loaded->next = panels;
+    }
+    return cpu->last_loaded = panels;
 }
 
-static char *weight_block(const struct cpu *cpu, const struct matrix *matrix, struct layout layout,
-                          int64_t panel, int64_t block) {
-    return (char *)matrix->weights + panel * layout.panel_bytes +
-           block * cpu->product->weight_block_bytes;
+static char *weight_block(const struct panels *panels, int64_t panel, int64_t block) {
+    return (char *)panels->weights + (panel * panels->blocks + block) * panels->block_bytes;
 }
 
 struct pack_job {
     const struct cpu *cpu;
     const struct matrix_source *source;
     struct matrix *matrix;
-    struct layout layout;
     uint16_t *rows; /* [threads][blocks][BLOCK_INPUTS], padded with zeros */
 };
 
 static void pack_panel(const void *argument, int32_t panel, int32_t thread) {
     const struct pack_job *job = argument;
     const struct matrix_source *source = job->source;
-    struct layout layout = job->layout;
-    uint16_t *values = job->rows + (int64_t)thread * layout.blocks * BLOCK_INPUTS;
-    for (int32_t column = 0; column < layout.width; column++) {
-        int32_t output = panel * layout.outputs + column % layout.outputs;
+    const struct panels *panels = job->matrix->weights;
+    uint16_t *values = job->rows + (int64_t)thread * panels->blocks * BLOCK_INPUTS;
+    for (int32_t column = 0; column < panels->width; column++) {
+        int32_t output = panel * panels->outputs + column % panels->outputs;
         if (output >= source->outputs) {
             continue;
         }
-        int32_t row = column < layout.outputs ? output : source->outputs + output;
+        int32_t row = column < panels->outputs ? output : source->outputs + output;
         source->read_row(source->context, row, values);
-        for (int64_t block = 0; block < layout.blocks; block++) {
-            job->cpu->product->pack_weights(
-                values + block * BLOCK_INPUTS, column,
-                weight_block(job->cpu, job->matrix, layout, panel, block));
+        for (int64_t block = 0; block < panels->blocks; block++) {
+            job->cpu->product->pack_weights(values + block * BLOCK_INPUTS, column,
+                                            weight_block(panels, panel, block));
         }
         if (source->bias) {
-            job->matrix->bias[panel * layout.width + column] = source->bias[row];
+            job->matrix->bias[panel * panels->width + column] = source->bias[row];
         }
     }
 }
@@ -69,21 +83,20 @@ bool cpu_load_matrix(struct backend *backend, const struct matrix_source *source
     struct cpu *cpu = cpu_of(backend);
     *matrix = (struct matrix){
         .outputs = source->outputs, .inputs = source->inputs, .activation = source->activation};
-    struct pack_job job = {cpu, source, matrix, .layout = layout_of(cpu, matrix)};
-    int64_t panels = job.layout.panel_count;
-    if (source->bias) {
+    struct panels *panels = matrix->weights = allocate_panels(cpu, matrix, error);
+    if (panels && source->bias) {
         matrix->bias =
-            arena_allocate(&cpu->weights, panels * job.layout.width * sizeof(float), error);
+            arena_allocate(&cpu->weights, sizeof(float) * panels->count * panels->width, error);
     }
-    matrix->weights = arena_allocate(&cpu->weights, panels * job.layout.panel_bytes, error);
-    if (!matrix->weights || (source->bias && !matrix->bias)) {
+    if (!panels || (source->bias && !matrix->bias)) {
         return false;
     }
-    job.rows = calloc(cpu->options.threads, sizeof *job.rows * job.layout.blocks * BLOCK_INPUTS);
+    struct pack_job job = {cpu, source, matrix, NULL};
+    job.rows = calloc(cpu->options.threads, sizeof *job.rows * panels->blocks * BLOCK_INPUTS);
     if (!job.rows) {
         return FAIL_MEMORY(error);
     }
-    pool_run(cpu->pool, pack_panel, &job, panels);
+    pool_run(cpu->pool, pack_panel, &job, panels->count);
     free(job.rows);
     return true;
 }
@@ -102,12 +115,12 @@ static void add_embedding(const struct cpu *cpu, const struct embedding *embeddi
     if (row < 0 || row >= matrix->outputs) {
         return;
     }
-    struct layout layout = layout_of(cpu, matrix);
+    const struct panels *panels = matrix->weights;
     for (int32_t first = 0; first < matrix->inputs; first += BLOCK_INPUTS) {
         float values[BLOCK_INPUTS];
         cpu->product->unpack_weights(
-            weight_block(cpu, matrix, layout, row / layout.width, first / BLOCK_INPUTS),
-            row % layout.width, values);
+            weight_block(panels, row / panels->width, first / BLOCK_INPUTS), row % panels->width,
+            values);
         for (int32_t index = 0; index < min_i64(matrix->inputs - first, BLOCK_INPUTS); index++) {
             sums[first + index] += values[index];
         }
@@ -135,7 +148,6 @@ void cpu_embed(struct backend *backend, const struct embedding *tokens,
 struct linear_job {
     const struct cpu *cpu;
     const struct matrix *matrix;
-    struct layout layout;
     struct activations input;
     struct activations output;
     int32_t rows;
@@ -174,26 +186,39 @@ static void pack_tile(const void *argument, int32_t tile, int32_t thread) {
     }
 }
 
+/* A step of few rows is bound by memory, which would stand idle whenever a thread waits for the
+ * others. So a waiting thread fetches the start of its share of the next product. */
+static void expect_panels(const struct cpu *cpu, const struct panels *panels, int32_t thread) {
+    int32_t first = pool_first_task(cpu->pool, thread, panels->count);
+    int32_t end = pool_first_task(cpu->pool, thread + 1, panels->count);
+    const char *start = weight_block(panels, first, 0);
+    pool_expect(cpu->pool, thread, start,
+                min_i64(weight_block(panels, end, 0) - start, EXPECTED_BYTES));
+}
+
 /* Consecutive tasks share their rows and take consecutive panels. */
 static void multiply_task(const void *argument, int32_t task, int32_t thread) {
-    (void)thread;
     const struct linear_job *job = argument;
     const struct matrix *matrix = job->matrix;
-    int32_t group = task / job->layout.panel_count;
-    int32_t panel = task % job->layout.panel_count;
-    int32_t column = panel * job->layout.outputs;
+    const struct panels *panels = matrix->weights;
+    if (panels->next && job->row_groups == 1) {
+        expect_panels(job->cpu, panels->next, thread);
+    }
+    int32_t group = task / panels->count;
+    int32_t panel = task % panels->count;
+    int32_t column = panel * panels->outputs;
     job->cpu->product->multiply_panel(&(struct panel_product){
         .input = job->cpu->packed_input,
         .rows = job->rows,
         .first_tile = group * job->tiles / job->row_groups,
         .end_tile = (group + 1) * job->tiles / job->row_groups,
-        .blocks = job->layout.blocks,
-        .weights = weight_block(job->cpu, matrix, job->layout, panel, 0),
-        .bias = matrix->bias ? matrix->bias + panel * job->layout.width : NULL,
+        .blocks = panels->blocks,
+        .weights = weight_block(panels, panel, 0),
+        .bias = matrix->bias ? matrix->bias + panel * panels->width : NULL,
         .activation = matrix->activation,
         .output = row_of(job->output, 0) + column,
         .output_stride = job->output.width,
-        .columns = min_i64(job->layout.outputs, matrix->outputs - column),
+        .columns = min_i64(panels->outputs, matrix->outputs - column),
     });
 }
 
@@ -206,7 +231,6 @@ void cpu_linear(struct backend *backend, const struct matrix *matrix, struct act
     struct linear_job job = {
         .cpu = cpu,
         .matrix = matrix,
-        .layout = layout_of(cpu, matrix),
         .input = input,
         .output = output,
         .rows = rows,
@@ -214,5 +238,6 @@ void cpu_linear(struct backend *backend, const struct matrix *matrix, struct act
         .row_groups = divide_up(tiles, task_tiles),
     };
     pool_run(cpu->pool, pack_tile, &job, tiles);
-    pool_run(cpu->pool, multiply_task, &job, job.row_groups * job.layout.panel_count);
+    pool_run(cpu->pool, multiply_task, &job,
+             job.row_groups * ((const struct panels *)matrix->weights)->count);
 }

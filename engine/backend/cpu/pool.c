@@ -11,6 +11,8 @@ struct worker {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t tasks; /* unclaimed: end << 32 | first */
     struct pool *pool;
     pthread_t thread;
+    _Alignas(CACHE_LINE_BYTES) const char *expected; /* these two are the thread's own */
+    int64_t expected_bytes;
 };
 
 struct pool {
@@ -50,11 +52,25 @@ static void work(struct pool *pool, int32_t thread) {
     }
 }
 
+void pool_expect(struct pool *pool, int32_t thread, const void *memory, int64_t bytes) {
+    pool->workers[thread].expected = memory;
+    pool->workers[thread].expected_bytes = bytes;
+}
+
+static bool wait_for(struct worker *worker, struct counter *counter, uint32_t target) {
+    while (worker->expected_bytes > 0 && !counter_reached(counter, target)) {
+        __builtin_prefetch(worker->expected, 0, 2);
+        worker->expected += CACHE_LINE_BYTES;
+        worker->expected_bytes -= CACHE_LINE_BYTES;
+    }
+    return counter_wait(counter, target, NO_DEADLINE);
+}
+
 static void *worker_main(void *argument) {
     struct worker *worker = argument;
     struct pool *pool = worker->pool;
     pthread_setname_np(pthread_self(), "compute");
-    for (uint32_t seen = 0; counter_wait(&pool->jobs_posted, seen + 1, NO_DEADLINE);) {
+    for (uint32_t seen = 0; wait_for(worker, &pool->jobs_posted, seen + 1);) {
         seen = counter_read(&pool->jobs_posted);
         if (atomic_load(&pool->closing)) {
             break;
@@ -97,6 +113,10 @@ void pool_destroy(struct pool *pool) {
     free(pool);
 }
 
+int32_t pool_first_task(const struct pool *pool, int32_t thread, int32_t task_count) {
+    return divide_up((int64_t)thread * task_count, pool->thread_count);
+}
+
 void pool_run(struct pool *pool, pool_task *function, const void *job, int32_t task_count) {
     if (task_count == 1 || pool->thread_count == 1) {
         for (int32_t task = 0; task < task_count; task++) {
@@ -107,13 +127,13 @@ void pool_run(struct pool *pool, pool_task *function, const void *job, int32_t t
     pool->function = function;
     pool->job = job;
     pool->tasks_posted += task_count;
-    for (int64_t thread = 0; thread < pool->thread_count; thread++) {
-        uint64_t first = divide_up(thread * task_count, pool->thread_count);
-        uint64_t end = divide_up((thread + 1) * task_count, pool->thread_count);
+    for (int32_t thread = 0; thread < pool->thread_count; thread++) {
+        uint64_t first = pool_first_task(pool, thread, task_count);
+        uint64_t end = pool_first_task(pool, thread + 1, task_count);
         atomic_store_explicit(&pool->workers[thread].tasks, end << 32 | first,
                               memory_order_release);
     }
     counter_add(&pool->jobs_posted, 1);
     work(pool, 0);
-    counter_wait(&pool->tasks_done, pool->tasks_posted, NO_DEADLINE);
+    wait_for(pool->workers, &pool->tasks_done, pool->tasks_posted);
 }

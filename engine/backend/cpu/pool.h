@@ -16,3 +16,9 @@ void pool_destroy(struct pool *pool);
 
 /* Runs tasks 0 to `task_count` - 1, and returns when all are done. */
 void pool_run(struct pool *pool, pool_task *function, const void *job, int32_t task_count);
+
+/* Where a thread starts in a job of `task_count` tasks. */
+int32_t pool_first_task(const struct pool *pool, int32_t thread, int32_t task_count);
+
+/* From a task, for its own thread: what to fetch into the cache whenever it has to wait. */
+void pool_expect(struct pool *pool, int32_t thread, const void *memory, int64_t bytes);

@@ -31,6 +31,7 @@ struct cpu {
 
     /* linear.c */
     const struct product_kernels *product;
+    struct panels *last_loaded;
     char *packed_input; /* as struct panel_product takes it */
 
     /* kv_cache.c */
