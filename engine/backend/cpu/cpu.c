@@ -226,8 +226,9 @@ struct backend *cpu_backend_create_on(const struct kernels *kernels,
     cpu->options = *options;
     cpu->kernels = kernels;
     cpu->product = options->int8_weights ? &kernels->int8 : &kernels->bf16;
-    cpu->backend.weight_bytes =
-        (double)cpu->product->weight_block_bytes / (BLOCK_INPUTS * PANEL_VECTORS * kernels->lanes);
+    struct block_sizes sizes = cpu->product->sizes;
+    cpu->backend.weight_bytes = (double)(WEIGHT_PLANES * sizes.plane_bytes + sizes.scale_bytes) /
+                                (BLOCK_INPUTS * PANEL_VECTORS * kernels->lanes);
     cpu->comm = (struct shm_comm){
         .ports = options->collective_memory,
         .rank = options->rank,

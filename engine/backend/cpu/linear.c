@@ -8,6 +8,7 @@
 enum {
     INPUT_CACHE_BYTES = 256 * 1024,
     MIN_TASK_TILES = 8,
+    PAGE_BYTES = 4096,
     EXPECTED_BYTES = 256 * 1024 /* of weights that a waiting thread fetches into L2 */
 };
 
@@ -18,8 +19,9 @@ struct panels {
     int32_t outputs;           /* that a panel yields */
     int32_t count;
     int32_t blocks; /* of a panel */
-    int64_t block_bytes;
-    _Alignas(CACHE_LINE_BYTES) char weights[];
+    struct block_sizes sizes;
+    struct weight_blocks first; /* then panel after panel */
+    _Alignas(CACHE_LINE_BYTES) char memory[];
 };
 
 static struct panels *allocate_panels(struct cpu *cpu, const struct matrix *matrix,
@@ -31,22 +33,29 @@ static struct panels *allocate_panels(struct cpu *cpu, const struct matrix *matr
         .outputs = outputs,
         .count = divide_up(matrix->outputs, outputs),
         .blocks = divide_up(matrix->inputs, BLOCK_INPUTS),
-        .block_bytes = cpu->product->weight_block_bytes,
+        .sizes = cpu->product->sizes,
     };
+    int64_t blocks = (int64_t)shape.count * shape.blocks;
+    /* The planes start at different places in a page, and so in different sets of the caches. */
+    int64_t plane_bytes =
+        round_up(blocks * shape.sizes.plane_bytes, PAGE_BYTES) + PAGE_BYTES / WEIGHT_PLANES;
+    int64_t scales_at = WEIGHT_PLANES * plane_bytes;
     struct panels *panels = arena_allocate(
-        &cpu->weights, sizeof shape + shape.block_bytes * shape.blocks * shape.count, error);
+        &cpu->weights, sizeof shape + scales_at + blocks * shape.sizes.scale_bytes, error);
     if (!panels) {
         return NULL;
     }
     *panels = shape;
+    panels->first = (struct weight_blocks){panels->memory, plane_bytes, panels->memory + scales_at};
     if (cpu->last_loaded) {
         cpu->last_loaded->next = panels;
     }
     return cpu->last_loaded = panels;
 }
 
-static char *weight_block(const struct panels *panels, int64_t panel, int64_t block) {
-    return (char *)panels->weights + (panel * panels->blocks + block) * panels->block_bytes;
+static struct weight_blocks weight_block(const struct panels *panels, int64_t panel,
+                                         int64_t block) {
+    return skip_blocks(panels->first, panels->sizes, panel * panels->blocks + block);
 }
 
 struct pack_job {
@@ -156,7 +165,7 @@ struct linear_job {
 };
 
 static int64_t input_tile_bytes(const struct cpu *cpu, int64_t inputs) {
-    return divide_up(inputs, BLOCK_INPUTS) * TILE_ROWS * cpu->product->input_block_bytes;
+    return divide_up(inputs, BLOCK_INPUTS) * TILE_ROWS * cpu->product->sizes.input_bytes;
 }
 
 bool linear_create(struct cpu *cpu, int64_t rows, struct error *error) {
@@ -180,9 +189,9 @@ static void pack_tile(const void *argument, int32_t tile, int32_t thread) {
                 memset(padded, 0, sizeof padded);
                 values = memcpy(padded, values, (width - first) * sizeof *values);
             }
-            product->pack_input(values, packed + row * product->input_block_bytes);
+            product->pack_input(values, packed + row * product->sizes.input_bytes);
         }
-        packed += (int64_t)TILE_ROWS * product->input_block_bytes;
+        packed += (int64_t)TILE_ROWS * product->sizes.input_bytes;
     }
 }
 
@@ -191,9 +200,11 @@ static void pack_tile(const void *argument, int32_t tile, int32_t thread) {
 static void expect_panels(const struct cpu *cpu, const struct panels *panels, int32_t thread) {
     int32_t first = pool_first_task(cpu->pool, thread, panels->count);
     int32_t end = pool_first_task(cpu->pool, thread + 1, panels->count);
-    const char *start = weight_block(panels, first, 0);
-    pool_expect(cpu->pool, thread, start,
-                min_i64(weight_block(panels, end, 0) - start, EXPECTED_BYTES));
+    struct weight_blocks start = weight_block(panels, first, 0);
+    int64_t bytes = weight_block(panels, end, 0).planes - start.planes;
+    pool_expect(cpu->pool, thread,
+                (struct pool_runs){start.planes, min_i64(bytes, EXPECTED_BYTES / WEIGHT_PLANES),
+                                   start.plane_bytes, WEIGHT_PLANES});
 }
 
 /* Consecutive tasks share their rows and take consecutive panels. */

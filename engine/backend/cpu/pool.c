@@ -11,8 +11,7 @@ struct worker {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t tasks; /* unclaimed: end << 32 | first */
     struct pool *pool;
     pthread_t thread;
-    _Alignas(CACHE_LINE_BYTES) const char *expected; /* these two are the thread's own */
-    int64_t expected_bytes;
+    _Alignas(CACHE_LINE_BYTES) struct pool_runs expected; /* the thread's own */
 };
 
 struct pool {
@@ -52,16 +51,18 @@ static void work(struct pool *pool, int32_t thread) {
     }
 }
 
-void pool_expect(struct pool *pool, int32_t thread, const void *memory, int64_t bytes) {
-    pool->workers[thread].expected = memory;
-    pool->workers[thread].expected_bytes = bytes;
+void pool_expect(struct pool *pool, int32_t thread, struct pool_runs runs) {
+    pool->workers[thread].expected = runs;
 }
 
 static bool wait_for(struct worker *worker, struct counter *counter, uint32_t target) {
-    while (worker->expected_bytes > 0 && !counter_reached(counter, target)) {
-        __builtin_prefetch(worker->expected, 0, 2);
-        worker->expected += CACHE_LINE_BYTES;
-        worker->expected_bytes -= CACHE_LINE_BYTES;
+    struct pool_runs *runs = &worker->expected;
+    while (runs->bytes > 0 && !counter_reached(counter, target)) {
+        for (int32_t run = 0; run < runs->count; run++) {
+            __builtin_prefetch(runs->memory + run * runs->stride, 0, 2);
+        }
+        runs->memory += CACHE_LINE_BYTES;
+        runs->bytes -= CACHE_LINE_BYTES;
     }
     return counter_wait(counter, target, NO_DEADLINE);
 }

@@ -20,5 +20,13 @@ void pool_run(struct pool *pool, pool_task *function, const void *job, int32_t t
 /* Where a thread starts in a job of `task_count` tasks. */
 int32_t pool_first_task(const struct pool *pool, int32_t thread, int32_t task_count);
 
+/* `count` runs of memory, `stride` bytes apart. */
+struct pool_runs {
+    const char *memory;
+    int64_t bytes;
+    int64_t stride;
+    int32_t count;
+};
+
 /* From a task, for its own thread: what to fetch into the cache whenever it has to wait. */
-void pool_expect(struct pool *pool, int32_t thread, const void *memory, int64_t bytes);
+void pool_expect(struct pool *pool, int32_t thread, struct pool_runs runs);

@@ -17,8 +17,7 @@ struct cpu {
     const struct kernels *kernels;
     struct pool *pool;
     struct shm_comm comm;
-    struct arena
-        weights; /* in the order of use, so that prefetching runs on into the next matrix */
+    struct arena weights;
     struct arena workspace;
 
     /* The step. */

@@ -1,18 +1,18 @@
 /* Loops that do nothing but read memory, or nothing but multiply and add. */
 
+/* It reads planes, as a product does. */
 static float stream(const void *memory, int64_t bytes) {
-    enum {
-        CHAINS = 4
-    };
-    words bits[CHAINS] = {0};
-    for (const floats *next = memory; bytes >= (int64_t)sizeof bits; bytes -= sizeof bits) {
-        UNROLL
-        for (size_t at = 0; at < sizeof bits; at += CACHE_LINE_BYTES) {
-            __builtin_prefetch((const char *)next + STREAM_AHEAD_BYTES + at, 0, 2);
-        }
-        UNROLL
-        for (int chain = 0; chain < CHAINS; chain++) {
-            bits[chain] |= (words)load(next++);
+    int64_t plane_bytes = bytes / WEIGHT_PLANES / SLICE_BYTES * SLICE_BYTES;
+    words bits[PANEL_VECTORS] = {0};
+    for (int64_t first = 0; first < plane_bytes; first += SLICE_BYTES) {
+        for (int plane = 0; plane < WEIGHT_PLANES; plane++) {
+            const floats *slice =
+                (const floats *)((const char *)memory + plane * plane_bytes + first);
+            fetch_vectors((uintptr_t)slice + STREAM_AHEAD_BYTES, PANEL_VECTORS, ONE_OF_FEW);
+            UNROLL
+            for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+                bits[vector] |= (words)load(slice + vector);
+            }
         }
     }
     return sum_lanes((floats)(bits[0] | bits[1] | bits[2] | bits[3]));

@@ -16,6 +16,7 @@ enum {
     PANEL_MAX_TILES = 16, /* of one multiply_panel */
     PANEL_VECTORS = 4,    /* a panel's width; a gated one has two of gates, then two of values */
     BLOCK_INPUTS = 64,    /* products go by blocks, padded with zeros; int8 has a scale for each */
+    WEIGHT_PLANES = 8,
     MAX_LANES = 16,
     KV_TILE_TOKENS = 16, /* blocks are made of whole tiles */
     SEGMENT_TOKENS = 256,
@@ -30,15 +31,38 @@ static inline int32_t tile_first_row(int32_t tile, int32_t rows) {
     return (int64_t)tile * rows / divide_up(rows, TILE_ROWS);
 }
 
+/* A block of a panel, and those that follow it. It is made of slices, each a 32-bit word of every
+ * column, which are dealt out to the planes in turn. So a product reads many streams at once, which
+ * a core's own prefetcher serves faster than one: by a third on Ice Lake. */
+struct weight_blocks {
+    char *planes; /* the block's place in the first */
+    int64_t plane_bytes;
+    char *scales;
+};
+
+/* What one block takes. */
+struct block_sizes {
+    int32_t input_bytes; /* of one row */
+    int32_t plane_bytes; /* in each plane */
+    int32_t scale_bytes;
+};
+
+static inline struct weight_blocks skip_blocks(struct weight_blocks blocks,
+                                               struct block_sizes sizes, int64_t count) {
+    blocks.planes += count * sizes.plane_bytes;
+    blocks.scales += count * sizes.scale_bytes;
+    return blocks;
+}
+
 /* Some tiles of a product's rows, times one panel of its weights. */
 struct panel_product {
-    const char *input; /* [tiles][blocks][TILE_ROWS][input_block_bytes] */
+    const char *input; /* [tiles][blocks][TILE_ROWS][input_bytes] */
     int32_t rows;      /* of the whole product */
     int32_t first_tile;
     int32_t end_tile;
     int32_t blocks;
-    const char *weights; /* [blocks][weight_block_bytes] */
-    const float *bias;   /* [panel width], or NULL */
+    struct weight_blocks weights;
+    const float *bias; /* [panel width], or NULL */
     enum activation activation;
     float *output; /* the panel's first column in row 0 */
     int64_t output_stride;
@@ -47,12 +71,11 @@ struct panel_product {
 
 /* How matrices of one type of weight are laid out and multiplied. */
 struct product_kernels {
-    int32_t input_block_bytes;  /* of one row */
-    int32_t weight_block_bytes; /* of a panel's whole width */
+    struct block_sizes sizes;
     /* Each converts BLOCK_INPUTS values of one row or column. */
     void (*pack_input)(const float *values, void *block);
-    void (*pack_weights)(const uint16_t *values, int32_t column, void *block);
-    void (*unpack_weights)(const void *block, int32_t column, float *values);
+    void (*pack_weights)(const uint16_t *values, int32_t column, struct weight_blocks block);
+    void (*unpack_weights)(struct weight_blocks block, int32_t column, float *values);
     void (*multiply_panel)(const struct panel_product *product);
     /* Only multiplies and adds, to measure the peak. Its result means nothing. */
     float (*saturate)(int64_t flops);

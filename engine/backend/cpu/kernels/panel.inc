@@ -3,14 +3,21 @@
 
 enum {
     PANEL_WIDTH = PANEL_VECTORS * LANES,
+    SLICE_BYTES = PANEL_WIDTH * sizeof(uint32_t),
     /* Blocks are taken in stretches whose weights stay in L1 while all the rows pass over them. */
     STRETCH_BYTES = 16 * 1024,
     /* So few rows leave registers for the panel's whole width, and read each weight once. */
     WIDE_ROWS = TILE_VECTORS == PANEL_VECTORS ? TILE_ROWS : 2,
     /* From so many tiles on, arithmetic sets the pace and memory no longer does. */
     MANY_TILES = 4,
-    STREAM_AHEAD_BYTES = 2048,
+    /* In each plane. Fetching from further ahead leaves the core's own prefetcher no work. */
+    STREAM_AHEAD_BYTES = 1024,
 };
+
+INLINE uint32_t *slice_at(struct weight_blocks block, int64_t slice) {
+    return (uint32_t *)(block.planes + slice % WEIGHT_PLANES * block.plane_bytes +
+                        slice / WEIGHT_PLANES * SLICE_BYTES);
+}
 
 /* A tile's place among those that pass over a stretch. */
 enum turn {
@@ -27,13 +34,14 @@ struct tile {
     int32_t first_vector;
     int32_t blocks;
     const void *input;
-    const void *weights;
+    struct weight_blocks weights;
     floats *widened; /* where the first of many may leave its weights for the later ones */
     bool resume;     /* add to `sums` instead of starting at zero */
     float *sums;     /* [rows][PANEL_WIDTH], at the first vector */
-    /* Meanwhile it fetches weights that are needed later: this many bytes for each block. */
+    /* Meanwhile it fetches weights that are needed later: so many bytes of each plane, for each
+     * slice that it reads there. */
     uintptr_t fetch;
-    int64_t fetch_bytes;
+    int64_t fetch_step;
 };
 
 /* Calls `function(rows, vectors, turn, tile)` with all but the tile as constants. */
@@ -115,8 +123,7 @@ INLINE void fetch_outputs(const struct panel_product *product, int32_t first_row
 }
 
 struct product_type {
-    int64_t input_block_bytes;
-    int64_t weight_block_bytes;
+    struct block_sizes sizes;
     int64_t widened_block_bytes; /* 0 where the first of many leaves nothing */
     void (*multiply_tile)(const struct tile *tile);
 };
@@ -136,23 +143,23 @@ INLINE void multiply_stretch(struct product_type type, const struct panel_produc
     bool wide = product->rows <= WIDE_ROWS;
     bool is_last = first_block + blocks == product->blocks;
     int32_t vectors = wide ? PANEL_VECTORS : TILE_VECTORS;
-    const char *weights = product->weights + first_block * type.weight_block_bytes;
+    struct weight_blocks weights = skip_blocks(product->weights, type.sizes, first_block);
     struct tile tile = {
         .wide = wide,
         .turn = walk->tiles < MANY_TILES ? ONE_OF_FEW : FIRST_OF_MANY,
         .blocks = blocks,
         .weights = weights,
         .resume = first_block > 0,
-        .fetch =
-            (uintptr_t)weights + (wide ? STREAM_AHEAD_BYTES : blocks * type.weight_block_bytes),
-        .fetch_bytes = divide_up(type.weight_block_bytes * vectors / PANEL_VECTORS, walk->tiles),
+        .fetch = (uintptr_t)weights.planes +
+                 (wide ? STREAM_AHEAD_BYTES : blocks * type.sizes.plane_bytes),
+        .fetch_step = divide_up(vectors * sizeof(floats), walk->tiles),
     };
     for (int32_t index = 0; index < walk->tiles; index++) {
         int64_t block = (int64_t)(product->first_tile + index) * product->blocks + first_block;
         int32_t first_row = walk->tile_rows[index];
         float *sums = walk->sums + (first_row - walk->tile_rows[0]) * PANEL_WIDTH;
         tile.rows = walk->tile_rows[index + 1] - first_row;
-        tile.input = product->input + block * TILE_ROWS * type.input_block_bytes;
+        tile.input = product->input + block * TILE_ROWS * type.sizes.input_bytes;
         if (is_last) {
             fetch_outputs(product, first_row, tile.rows);
         }
@@ -162,7 +169,7 @@ INLINE void multiply_stretch(struct product_type type, const struct panel_produc
             tile.widened =
                 walk->widened + tile.first_vector * COUNT_OF(walk->widened) / PANEL_VECTORS;
             type.multiply_tile(&tile);
-            tile.fetch += blocks * tile.fetch_bytes;
+            tile.fetch += blocks * (type.sizes.plane_bytes / SLICE_BYTES) * tile.fetch_step;
         }
         if (is_last) {
             finish_rows(product, sums, first_row, tile.rows);
@@ -182,7 +189,8 @@ INLINE void multiply_panel(struct product_type type, const struct panel_product 
     if (walk.tiles >= MANY_TILES && type.widened_block_bytes) {
         stretch = STRETCH_BYTES / type.widened_block_bytes;
     } else if (product->rows > WIDE_ROWS) {
-        stretch = divide_up(blocks, divide_up(blocks * type.weight_block_bytes, STRETCH_BYTES));
+        stretch = divide_up(
+            blocks, divide_up(blocks * type.sizes.plane_bytes * WEIGHT_PLANES, STRETCH_BYTES));
     }
     for (int32_t first = 0; first < blocks; first += stretch) {
         multiply_stretch(type, product, &walk, first, min_i64(stretch, blocks - first));

@@ -17,9 +17,9 @@ struct bf16_inputs {
     bf16_input values[BLOCK_INPUTS];
 };
 
-struct bf16_weights {
-    bf16_pair pairs[BLOCK_PAIRS][PANEL_WIDTH];
-};
+/* A slice is a pair of weights of each column. */
+#define BF16_SIZES                                                                                 \
+    { sizeof(struct bf16_inputs), BLOCK_PAIRS / WEIGHT_PLANES *SLICE_BYTES, 0 }
 
 static void bf16_pack_input(const float *values, void *block) {
     struct bf16_inputs *inputs = block;
@@ -28,17 +28,15 @@ static void bf16_pack_input(const float *values, void *block) {
     }
 }
 
-static void bf16_pack_weights(const uint16_t *values, int32_t column, void *block) {
-    struct bf16_weights *weights = block;
+static void bf16_pack_weights(const uint16_t *values, int32_t column, struct weight_blocks block) {
     for (int64_t pair = 0; pair < BLOCK_PAIRS; pair++) {
-        memcpy(&weights->pairs[pair][column], values + 2 * pair, sizeof(bf16_pair));
+        memcpy(slice_at(block, pair) + column, values + 2 * pair, sizeof(bf16_pair));
     }
 }
 
-static void bf16_unpack_weights(const void *block, int32_t column, float *values) {
-    const struct bf16_weights *weights = block;
+static void bf16_unpack_weights(struct weight_blocks block, int32_t column, float *values) {
     for (int index = 0; index < BLOCK_INPUTS; index++) {
-        values[index] = bf16_to_float(weights->pairs[index / 2][column] >> 16 * (index % 2));
+        values[index] = bf16_to_float(slice_at(block, index / 2)[column] >> 16 * (index % 2));
     }
 }
 
@@ -66,7 +64,7 @@ INLINE void multiply_pair(int rows, int vectors, enum turn turn, const bf16_inpu
 /* Making floats of the weights takes the same ports as multiplying them, and a seventh of their
  * time. So of many tiles, only the first does it. */
 enum {
-    WIDENED_BLOCK_BYTES = 2 * sizeof(struct bf16_weights)
+    WIDENED_BLOCK_BYTES = BLOCK_INPUTS * PANEL_WIDTH * sizeof(float)
 };
 
 INLINE void multiply_pair(int rows, int vectors, enum turn turn, const bf16_input *input,
@@ -92,18 +90,24 @@ INLINE void bf16_multiply_tile_of(int rows, int vectors, enum turn turn, const s
     tile_sums sums;
     load_tile(rows, vectors, tile->resume ? tile->sums : NULL, PANEL_WIDTH, sums);
     const struct bf16_inputs *inputs = tile->input;
-    const bf16_pair *weights = (const bf16_pair *)tile->weights + tile->first_vector * LANES;
+    const char *weights = tile->weights.planes + tile->first_vector * sizeof(floats);
+    int64_t plane_bytes = tile->weights.plane_bytes;
     floats *widened = tile->widened;
     uintptr_t fetch = tile->fetch;
-    int64_t fetch_step = divide_up(tile->fetch_bytes, BLOCK_PAIRS);
     for (int32_t block = 0; block < tile->blocks; block++, inputs += TILE_ROWS) {
         const bf16_input *input = (const bf16_input *)inputs;
-        for (int pair = 0; pair < BLOCK_PAIRS; pair++) {
-            fetch_vectors(fetch, vectors, turn);
-            multiply_pair(rows, vectors, turn, input + 2 * pair, weights, widened, sums);
-            widened += 2 * vectors;
-            weights += PANEL_WIDTH;
-            fetch += fetch_step;
+        NO_UNROLL
+        for (int round = 0; round < BLOCK_PAIRS / WEIGHT_PLANES; round++) {
+            NO_UNROLL
+            for (int64_t at = 0; at < WEIGHT_PLANES * plane_bytes; at += plane_bytes) {
+                fetch_vectors(fetch + at, vectors, turn);
+                multiply_pair(rows, vectors, turn, input, (const bf16_pair *)(weights + at),
+                              widened, sums);
+                widened += 2 * vectors;
+                input += 2;
+            }
+            weights += SLICE_BYTES;
+            fetch += tile->fetch_step;
         }
     }
     store_tile(rows, vectors, sums, tile->sums, PANEL_WIDTH);
@@ -114,7 +118,6 @@ static __attribute__((noinline)) void bf16_multiply_tile(const struct tile *tile
 }
 
 static void bf16_multiply_panel(const struct panel_product *product) {
-    multiply_panel((struct product_type){sizeof(struct bf16_inputs), sizeof(struct bf16_weights),
-                                         WIDENED_BLOCK_BYTES, bf16_multiply_tile},
+    multiply_panel((struct product_type){BF16_SIZES, WIDENED_BLOCK_BYTES, bf16_multiply_tile},
                    product);
 }

@@ -13,10 +13,16 @@ struct int8_inputs {
     int32_t start; /* of each sum: it takes WEIGHT_ZERO back out */
 };
 
-struct int8_weights {
-    bf16_pair scales[PANEL_VECTORS / 2][LANES]; /* of two vectors' columns */
-    uint8_t quads[BLOCK_QUADS][PANEL_WIDTH][4];
+struct int8_scales {
+    bf16_pair pairs[PANEL_VECTORS / 2][LANES]; /* of two vectors' columns */
 };
+
+/* A slice is four weights of each column. */
+#define INT8_SIZES                                                                                 \
+    {                                                                                              \
+        sizeof(struct int8_inputs), BLOCK_QUADS / WEIGHT_PLANES *SLICE_BYTES,                      \
+            sizeof(struct int8_scales)                                                             \
+    }
 
 INLINE float largest_magnitude(const float *values, int count) {
     int32_t largest = 0; /* magnitudes sort as their bits do, and a NaN comes out on top */
@@ -59,8 +65,8 @@ static void int8_pack_input(const float *values, void *block) {
     inputs->start = -WEIGHT_ZERO * quantize(values, inputs->scale, inputs->levels);
 }
 
-static void int8_pack_weights(const uint16_t *values, int32_t column, void *block) {
-    struct int8_weights *weights = block;
+static void int8_pack_weights(const uint16_t *values, int32_t column, struct weight_blocks block) {
+    struct int8_scales *scales = (struct int8_scales *)block.scales;
     float exact[BLOCK_INPUTS];
     for (int index = 0; index < BLOCK_INPUTS; index++) {
         exact[index] = bf16_to_float(values[index]);
@@ -68,24 +74,23 @@ static void int8_pack_weights(const uint16_t *values, int32_t column, void *bloc
     /* Rounding the scale moves the largest level by less than a half, so it still fits. */
     uint16_t scale = bf16_from_float(largest_magnitude(exact, BLOCK_INPUTS) / LARGEST_LEVEL);
     int32_t vector = column / LANES;
-    weights->scales[vector / 2][column % LANES] |= (bf16_pair)scale << 16 * (vector % 2);
+    scales->pairs[vector / 2][column % LANES] |= (bf16_pair)scale << 16 * (vector % 2);
     int8_t levels[BLOCK_INPUTS];
     quantize(exact, bf16_to_float(scale), levels);
     for (int64_t quad = 0; quad < BLOCK_QUADS; quad++) {
         uint32_t bytes;
         memcpy(&bytes, levels + 4 * quad, sizeof bytes);
-        bytes ^= WEIGHT_ZERO * 0x01010101U;
-        memcpy(weights->quads[quad][column], &bytes, sizeof bytes);
+        slice_at(block, quad)[column] = bytes ^ WEIGHT_ZERO * 0x01010101U;
     }
 }
 
-static void int8_unpack_weights(const void *block, int32_t column, float *values) {
-    const struct int8_weights *weights = block;
+static void int8_unpack_weights(struct weight_blocks block, int32_t column, float *values) {
+    const struct int8_scales *scales = (const struct int8_scales *)block.scales;
     int32_t vector = column / LANES;
-    float scale = load_half(weights->scales[vector / 2], vector % 2)[column % LANES];
+    float scale = load_half(scales->pairs[vector / 2], vector % 2)[column % LANES];
     for (int index = 0; index < BLOCK_INPUTS; index++) {
-        int level = weights->quads[index / 4][column][index % 4] - WEIGHT_ZERO;
-        values[index] = scale * level;
+        const uint8_t *quad = (const uint8_t *)(slice_at(block, index / 4) + column);
+        values[index] = scale * (quad[index % 4] - WEIGHT_ZERO);
     }
 }
 
@@ -109,7 +114,7 @@ INLINE integers splat_word(const void *memory) {
 }
 
 INLINE void multiply_quad(int rows, int vectors, const struct int8_inputs *inputs, int64_t quad,
-                          const uint8_t *weights, integers sums[][PANEL_VECTORS]) {
+                          const char *weights, integers sums[][PANEL_VECTORS]) {
     UNROLL
     for (int row = 0; row < rows; row++) {
         integers levels = splat_word(inputs[row].levels + 4 * quad);
@@ -124,15 +129,17 @@ INLINE void multiply_quad(int rows, int vectors, const struct int8_inputs *input
 /* The registers hold one block's integer sums; the scaled totals stay in memory. */
 INLINE void int8_multiply_tile_of(int rows, int vectors, enum turn turn, const struct tile *tile) {
     const struct int8_inputs *inputs = tile->input;
-    const struct int8_weights *weights = tile->weights;
     int32_t first_vector = tile->first_vector;
+    const char *weights = tile->weights.planes + first_vector * sizeof(floats);
+    int64_t plane_bytes = tile->weights.plane_bytes;
+    const struct int8_scales *scales = (const struct int8_scales *)tile->weights.scales;
     float *totals = tile->sums;
     for (int row = 0; row < rows && !tile->resume; row++) {
         memset(totals + row * PANEL_WIDTH, 0, vectors * sizeof(floats));
     }
     uintptr_t fetch = tile->fetch;
-    int64_t fetch_step = divide_up(tile->fetch_bytes, BLOCK_QUADS);
-    for (int32_t left = tile->blocks; left > 0; left--, inputs += TILE_ROWS, weights++) {
+    for (int32_t left = tile->blocks; left > 0; left--, inputs += TILE_ROWS, scales++) {
+        fetch_vectors((uintptr_t)scales + STREAM_AHEAD_BYTES, PANEL_VECTORS / 2, ONE_OF_FEW);
         integers sums[TILE_ROWS][PANEL_VECTORS];
         UNROLL
         for (int row = 0; row < rows; row++) {
@@ -142,20 +149,22 @@ INLINE void int8_multiply_tile_of(int rows, int vectors, enum turn turn, const s
             }
         }
         NO_UNROLL
-        for (int64_t quad = 0; quad < BLOCK_QUADS; quad++) {
-            fetch_vectors(fetch, vectors, turn);
-            multiply_quad(rows, vectors, inputs, quad, weights->quads[quad][first_vector * LANES],
-                          sums);
-            fetch += fetch_step;
+        for (int64_t quad = 0; quad < BLOCK_QUADS;
+             weights += SLICE_BYTES, fetch += tile->fetch_step) {
+            NO_UNROLL
+            for (int64_t at = 0; at < WEIGHT_PLANES * plane_bytes; at += plane_bytes, quad++) {
+                fetch_vectors(fetch + at, vectors, turn);
+                multiply_quad(rows, vectors, inputs, quad, weights + at, sums);
+            }
         }
         UNROLL
         for (int vector = 0; vector < vectors; vector++) {
-            floats scales = load_half(weights->scales[(first_vector + vector) / 2], vector % 2);
+            floats columns = load_half(scales->pairs[(first_vector + vector) / 2], vector % 2);
             UNROLL
             for (int row = 0; row < rows; row++) {
                 float *total = totals + row * PANEL_WIDTH + vector * LANES;
                 store(total, MULTIPLY_ADD(__builtin_convertvector(sums[row][vector], floats),
-                                          scales * inputs[row].scale, load(total)));
+                                          columns * inputs[row].scale, load(total)));
             }
         }
     }
@@ -166,7 +175,5 @@ static __attribute__((noinline)) void int8_multiply_tile(const struct tile *tile
 }
 
 static void int8_multiply_panel(const struct panel_product *product) {
-    multiply_panel((struct product_type){sizeof(struct int8_inputs), sizeof(struct int8_weights), 0,
-                                         int8_multiply_tile},
-                   product);
+    multiply_panel((struct product_type){INT8_SIZES, 0, int8_multiply_tile}, product);
 }
