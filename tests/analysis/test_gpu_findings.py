@@ -123,6 +123,17 @@ def test_cpu_ranks_may_differ_more_than_gpus(simulate, factor, expected):
     assert blamed(simulate(on_cpus([0, 0]), slowness=slow(1, factor))) == expected
 
 
+def test_cpu_ranks_that_only_wait_unequally_have_no_straggler(tmp_path):
+    """As when they take turns on one core: each computes for as long, in the other's collective."""
+    traces = []
+    for rank in 0, 1:
+        events = [span("kernel", "gemm", 100 * rank, 100)]
+        args = {"Collective name": "allreduce", "Seq": 1}
+        events.append(span("kernel", "all_reduce", 100 + 100 * rank, 101, **args))
+        traces.append({"deviceProperties": [{"type": "cpu"}], "traceEvents": events})
+    assert not findings(analyze(save(tmp_path, traces)), "straggler")
+
+
 def test_one_slow_host_makes_a_straggler(simulate):
     analysis = simulate(host_us=lambda rank, step: 900 if rank == 1 else 1)
     assert blamed(analysis) == [("straggler", 1, "host")]

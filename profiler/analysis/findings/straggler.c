@@ -106,19 +106,30 @@ static void weigh_against_peers(const struct measures *measures, int32_t index, 
     }
 }
 
+/* Ranks on one core also wait unequally, by the order of their turns, with no cause in either. */
+static bool is_usual_of_cpu(const struct measures *measures, double cost_ns,
+                            const double *excess_ns) {
+    double all_ns = 0;
+    double unusual_ns = 0;
+    for (enum cause cause = 0; cause < CAUSE_COUNT; cause++) {
+        all_ns += fmax(excess_ns[cause], 0);
+        unusual_ns += cause == FRONT || cause == SLOWER ? 0 : fmax(excess_ns[cause], 0);
+    }
+    return !is_notable(measures, unusual_ns, MIN_SHARE) &&
+           !is_notable(measures, fmin(all_ns, cost_ns), MIN_SHARE_WITH_USUAL);
+}
+
 static void consider(const struct measures *measures, struct findings *findings, int32_t index,
                      double peers_wait_ns) {
     const struct rank_measures *rank = &measures->ranks[index];
     double excess_ns[CAUSE_COUNT] = {0};
     weigh_against_peers(measures, index, excess_ns);
-    double usual_ns = 0;
+    double cost_ns = peers_wait_ns - rank->wait_ns;
     if (rank->trace->is_cpu) {
         explain_cpu(rank->trace, measures->set->front, excess_ns);
-        usual_ns = excess_ns[FRONT] + fmax(excess_ns[SLOWER], 0);
     }
-    double cost_ns = peers_wait_ns - rank->wait_ns;
-    if (!is_notable(measures, cost_ns - usual_ns, MIN_SHARE) &&
-        !is_notable(measures, cost_ns, MIN_SHARE_WITH_USUAL)) {
+    if (!is_notable(measures, cost_ns, MIN_SHARE) ||
+        (rank->trace->is_cpu && is_usual_of_cpu(measures, cost_ns, excess_ns))) {
         return;
     }
     enum cause worst = SLOWER;
