@@ -3,6 +3,7 @@
 #include "engine/base/json.h"
 #include "server/text/tokenizer/parts.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -201,6 +202,7 @@ struct tokenizer *tokenizer_load(const char *path, struct error *error) {
     struct tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
     bool ok = tokenizer ? load_sections(tokenizer, root, error) : FAIL_MEMORY(error);
     cJSON_Delete(root);
+    malloc_trim(0); /* the tree took tens of megabytes, in pieces that free() keeps */
     if (!ok) {
         error_add_context(error, "%s", path);
         tokenizer_destroy(tokenizer);
