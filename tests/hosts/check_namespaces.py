@@ -73,17 +73,15 @@ def cpu_seconds(pids) -> float:
     return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def assert_on_one_clock(server, profile) -> int:
-    """Returns the stated error, in ns."""
+def assert_on_one_clock(server, profile):
     near, far = profile.manifest["ranks"]
     assert (near["clock_offset_ns"], far["host"]) == (0, "far")
-    assert abs(far["clock_offset_ns"] + CLOCK_LEAD_S * 10**9) <= far["clock_error_ns"]
+    assert abs(far["clock_offset_ns"] + CLOCK_LEAD_S * 10**9) <= far["clock_error_ns"] < 100_000
     merged = download(server, profile.manifest["files"]["merged.trace.json.gz"])
     overlap_us = worst_overlap_us(json.loads(gzip.decompress(merged))["traceEvents"])
     assert overlap_us <= far["clock_error_ns"] / 1000
     missed_ns = far["clock_offset_ns"] + CLOCK_LEAD_S * 10**9
     print(f"clock: stated error {far['clock_error_ns']} ns, true error {missed_ns} ns")
-    return far["clock_error_ns"]
 
 
 def stragglers(profile) -> list[int]:
@@ -102,8 +100,6 @@ def test_the_real_model_is_served_and_profiled(local_results, hosts):
         snapshot = Profile(succeed(server, "/snapshot_profile", {"seconds": 60}))
         assert set(snapshot.steps) >= set(profile.steps)
         assert_on_one_clock(server, snapshot)
-        # The bound must always hold. How tight it is depends on what else the machine is doing.
-        assert any(assert_on_one_clock(server, record(server, 2)) < 100_000 for _ in range(30))
 
         far_rank = rank_pids(server)[1]
         with ThreadPoolExecutor() as pool:
